@@ -1,0 +1,1 @@
+"""The `pulsenet` command. Private: its commands and flags are the interface."""

@@ -1,0 +1,1 @@
+"""The pulsenet node. Private: run it through the `pulsenet` command."""

@@ -1,0 +1,1 @@
+"""Keep inference hosts on a trainer's newest weights, bit for bit."""

@@ -1,0 +1,1 @@
+"""Every stored and signed format, as pure functions between bytes and values."""

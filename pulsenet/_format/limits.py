@@ -1,0 +1,19 @@
+"""Limits on what is read from a file or a peer. Each is checked before memory is set aside."""
+
+SEGMENT_BYTES = 4 << 20
+PAYLOAD_BYTES = SEGMENT_BYTES + 1  # A raw segment, after its codec byte.
+
+FILES = 4096
+FILE_NAME_BYTES = 1024
+HEADER_BYTES = 100_000_000  # For all files together. It is the safetensors limit for one.
+TENSORS = 1_000_000
+SEGMENTS = 2_000_000
+MANIFEST_BYTES = 192 << 20  # Room for all of the above at once.
+
+MESSAGE_BYTES = 256 << 10  # Any message between peers, other than a chunk or a segment.
+RECORD_BYTES = 8 << 10
+LABEL_BYTES = 4 << 10
+NAME_LENGTH = 64
+ADDRESSES = 16
+TICKET_LENGTH = 16 << 10
+RECORDS_KEPT = 100_000
