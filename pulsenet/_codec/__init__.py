@@ -1,0 +1,53 @@
+"""Turn one segment into a payload and back, bit for bit. `docs/codec.md` has the formats.
+
+Segments are flat byte views of at most 4 MiB. Every function is thread-safe and releases the GIL
+while it works. Threads, hashes and framing belong to the caller.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Protocol, cast
+
+__all__ = ["decode", "encode", "pack", "warm"]
+
+
+def pack(data: memoryview, dtype: str | None) -> bytes:
+    """Make a payload that stands alone, at most one byte longer than `data`.
+
+    `dtype` is a safetensors name, or None for bytes that are no tensor.
+    """
+    return _payloads().pack(data, dtype)
+
+
+def encode(old: memoryview, new: memoryview, dtype: str | None) -> tuple[bytes, int]:
+    """Make the payload that turns `old` into `new`, and count the elements whose bits differ.
+
+    The payload is never longer than `pack(new, dtype)`.
+    """
+    return _payloads().encode(old, new, dtype)
+
+
+def decode(payload: bytes | memoryview, segment: memoryview) -> None:
+    """Turn the old bytes in `segment` into the new ones, or raise `BadDataError`.
+
+    A failure can leave `segment` half changed, and a damaged payload or a wrong base can yield
+    wrong bytes with no error. So decode to scratch, and check a hash.
+    """
+    _payloads().decode(memoryview(payload), segment)
+
+
+def warm() -> None:
+    """Compile or load every kernel now, so that the first segment does not wait for them."""
+    _payloads()
+
+
+class _Payloads(Protocol):
+    def pack(self, data: memoryview, dtype: str | None) -> bytes: ...
+    def encode(self, old: memoryview, new: memoryview, dtype: str | None) -> tuple[bytes, int]: ...
+    def decode(self, payload: memoryview, segment: memoryview) -> None: ...
+
+
+@cache
+def _payloads() -> _Payloads:
+    # This imports numba and builds the kernels. Python's import lock holds other threads back.
+    return cast(_Payloads, import_module("pulsenet._codec.payloads"))

@@ -1,0 +1,179 @@
+"""The machine operations that numba lacks, as generic LLVM that compiles for any CPU.
+
+A block is 64 words, so that one fact about each of them fits a 64-bit mask. No load here reaches
+outside its array: what lies past the end reads as zeros.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from pulsenet._codec.jit import INT, intrinsic
+
+BLOCK = 64
+CLASSES = 16
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_PREFETCH_BYTES = 2048
+
+
+@intrinsic
+def word_bits(_: Any, words: Any) -> Any:
+    """The width of an array's words, as a constant that the optimizer can see."""
+    return INT(words), lambda *_: _I64(words.dtype.bitwidth)
+
+
+@intrinsic
+def count_ones(_: Any, mask: Any) -> Any:
+    return INT(INT), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def trailing_zeros(_: Any, mask: Any) -> Any:
+    return INT(INT), lambda _, builder, __, args: builder.cttz(args[0], cgutils.false_bit)
+
+
+@intrinsic
+def bit_length(_: Any, number: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.sub(_I64(64), builder.ctlz(args[0], cgutils.false_bit))
+
+    return INT(INT), emit
+
+
+@intrinsic
+def eight_bytes(_: Any, data: Any, start: Any) -> Any:
+    """The little-endian integer at any place in a byte array."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(_load(context, builder, data, args[0], args[1], 8), _I64)
+
+    return INT(data, INT), emit
+
+
+@intrinsic
+def changed_mask(_: Any, old: Any, new: Any, start: Any) -> Any:
+    """Which words of a block differ."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        before = _load(context, builder, old, args[0], args[2], BLOCK)
+        after = _load(context, builder, new, args[1], args[2], BLOCK)
+        return builder.bitcast(builder.icmp_unsigned("!=", before, after), _I64)
+
+    return INT(old, new, INT), emit
+
+
+@intrinsic
+def prefetch(_: Any, words: Any, start: Any) -> Any:
+    """Ask for a block well ahead, as the CPU stops guessing at each page. This cannot fault."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        data = context.make_array(words)(context, builder, args[0]).data
+        here = builder.bitcast(builder.gep(data, [args[1]]), _I8.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [here.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(words.dtype.bitwidth // 8):
+            ahead = builder.gep(here, [_I64(_PREFETCH_BYTES + 64 * line)])
+            builder.call(function, [ahead, _I32(0), _I32(3), _I32(1)])
+
+    return types.void(words, INT), emit
+
+
+@intrinsic
+def classify(_: Any, words: Any, start: Any, shift: Any, mask: Any, floor: Any, out: Any) -> Any:
+    """Set the BLOCK bytes of `out` to `(word >> shift & mask) - floor`, clamped to a class."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        block = _load(context, builder, words, args[0], args[1], BLOCK)
+        lanes = ir.VectorType(_I8, BLOCK)
+        shifted = builder.lshr(block, _splat(builder, args[2], block.type))
+        exponents = builder.and_(builder.trunc(shifted, lanes), _splat(builder, args[3], lanes))
+        lowest, top = _splat(builder, args[4], lanes), lanes([CLASSES - 1] * BLOCK)
+        raised = builder.select(builder.icmp_unsigned(">", exponents, lowest), exponents, lowest)
+        above = builder.sub(raised, lowest)
+        classes = builder.select(builder.icmp_unsigned("<", above, top), above, top)
+        builder.store(classes, _whole(context, builder, out, args[5], BLOCK), align=1)
+
+    return types.void(words, INT, INT, INT, INT, out), emit
+
+
+@intrinsic
+def members(_: Any, classes: Any, wanted: Any) -> Any:
+    """Which words of a classified block are in one class."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        block = builder.load(_whole(context, builder, classes, args[0], BLOCK), align=1)
+        return _equal(builder, block, args[1])
+
+    return INT(classes, INT), emit
+
+
+@intrinsic
+def add_members(_: Any, totals: Any, classes: Any) -> Any:
+    """Add each class's members in a classified block to its 32-bit total."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        block = builder.load(_whole(context, builder, classes, args[1], BLOCK), align=1)
+        # Counts are packed eight to an integer, since each move into a vector is slow.
+        packed = ir.VectorType(_I64, CLASSES // 8)(None)
+        for group in range(CLASSES // 8):
+            eight = _I64(0)
+            for byte in range(8):
+                count = builder.ctpop(_equal(builder, block, _I64(8 * group + byte)))
+                eight = builder.or_(eight, builder.shl(count, _I64(8 * byte)))
+            packed = builder.insert_element(packed, eight, _I32(group))
+        counts = builder.bitcast(packed, ir.VectorType(_I8, CLASSES))
+        place = _whole(context, builder, totals, args[0], CLASSES)
+        before = builder.load(place, align=1)
+        builder.store(builder.add(before, builder.zext(counts, before.type)), place, align=1)
+
+    return types.void(totals, classes), emit
+
+
+@intrinsic
+def classes_below(_: Any, left: Any, right: Any) -> Any:
+    """The mask of the classes whose number in `left` is less than that in `right`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        a = builder.load(_whole(context, builder, left, args[0], CLASSES), align=1)
+        b = builder.load(_whole(context, builder, right, args[1], CLASSES), align=1)
+        less = builder.bitcast(builder.icmp_unsigned("<", a, b), ir.IntType(CLASSES))
+        return builder.zext(less, _I64)
+
+    return INT(left, right), emit
+
+
+def _load(context: Any, builder: Any, kind: Any, value: Any, start: Any, lanes: int) -> Any:
+    """Load a vector from a place that is not negative. Near the end, go through a padded copy."""
+    array = context.make_array(kind)(context, builder, value)
+    vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), lanes)
+    source, left = builder.gep(array.data, [start]), builder.sub(array.nitems, start)
+    result, padded = cgutils.alloca_once(builder, vector), cgutils.alloca_once(builder, vector)
+    with builder.if_else(builder.icmp_signed(">=", left, _I64(lanes)), likely=True) as (fits, tail):
+        with fits:
+            builder.store(builder.load(builder.bitcast(source, result.type), align=1), result)
+        with tail:
+            builder.store(vector(None), padded)
+            with builder.if_then(builder.icmp_signed(">", left, _I64(0))):
+                cgutils.raw_memcpy(builder, padded, source, left, kind.dtype.bitwidth // 8)
+            builder.store(builder.load(padded), result)
+    return builder.load(result)
+
+
+def _whole(context: Any, builder: Any, kind: Any, value: Any, lanes: int) -> Any:
+    """Point at a scratch array of exactly `lanes` words as one vector."""
+    vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), lanes)
+    data = context.make_array(kind)(context, builder, value).data
+    return builder.bitcast(data, vector.as_pointer())
+
+
+def _splat(builder: Any, number: Any, vector: Any) -> Any:
+    first = builder.insert_element(vector(None), builder.trunc(number, vector.element), _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, vector.count)(None))
+
+
+def _equal(builder: Any, block: Any, number: Any) -> Any:
+    same = builder.icmp_unsigned("==", block, _splat(builder, number, block.type))
+    return builder.bitcast(same, _I64)
