@@ -1,0 +1,137 @@
+"""Sockets: listening, connecting, and counting the bytes that cross them."""
+
+import errno
+import math
+import os
+import socket
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import trio
+
+from pulsenet._errors import PulsenetError, UsageError
+from pulsenet_daemon.p2p.addresses import Address
+from pulsenet_daemon.p2p.pipe import ByteQueue, Bytes
+from pulsenet_daemon.transport import LinkError
+
+BACKLOG = 1024
+READ_BYTES = 256 << 10
+UNSENT_BYTES = 128 << 10  # A small message waits behind all that the kernel has not yet sent.
+CONNECT_SECONDS = 8
+LINGER_SECONDS = 1
+
+_PICK_ANOTHER = "pick another with --listen HOST:PORT."
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Bind a listening socket for `open_transport`. Port 0 picks a free one."""
+    if not 0 <= port < 65536:
+        raise UsageError(f"Port {port} is outside 0 to 65535. Correct it, or {_PICK_ANOTHER}")
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise PulsenetError(f"Cannot resolve {host!r}. Correct it, or {_PICK_ANOTHER}") from None
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    try:
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family))
+            # Not SO_REUSEPORT, which would let two nodes share the port without noticing.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            if family == socket.AF_INET6:
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+            listener.bind(address)
+            listener.listen(BACKLOG)
+            on_failure.pop_all()
+    except OSError as error:
+        raise PulsenetError(_explain_bind_failure(error, host, port)) from None
+    return listener
+
+
+def _explain_bind_failure(error: OSError, host: str, port: int) -> str:
+    if error.errno == errno.EADDRINUSE:
+        return f"Port {port} on {host} is in use. Stop what uses it, or {_PICK_ANOTHER}"
+    if error.errno == errno.EADDRNOTAVAIL:
+        return f"{host} is not an address of this host. Use 0.0.0.0, or {_PICK_ANOTHER}"
+    return f"Cannot listen on port {port} of {host}: {_reason(error)}. Please {_PICK_ANOTHER}"
+
+
+async def connect(address: Address) -> trio.SocketStream:
+    """Try each IP address of the host in turn, so that a silent one does not hide the rest."""
+    try:
+        found = await trio.socket.getaddrinfo(
+            address.host, address.port, address.family, socket.SOCK_STREAM
+        )
+    except (OSError, UnicodeError):
+        raise LinkError(f"cannot resolve {address.host}") from None
+    for family, _, _, _, socket_address in found:
+        reason = "timed out"
+        try:
+            with trio.move_on_after(CONNECT_SECONDS / len(found)), ExitStack() as on_failure:
+                connection = on_failure.enter_context(trio.socket.socket(family))
+                await connection.connect(socket_address)
+                on_failure.pop_all()
+                return trio.SocketStream(connection)
+        except OSError as error:
+            reason = _reason(error)
+    raise LinkError(reason)
+
+
+@dataclass
+class Traffic:
+    sent: int = 0
+    received: int = 0
+
+
+class Wire:
+    """One TCP connection, as a `Pipe`."""
+
+    def __init__(self, stream: trio.SocketStream, traffic: Traffic) -> None:
+        self._stream = stream
+        self._traffic = traffic
+        self._unread = ByteQueue()
+        with suppress(OSError):  # Some sandboxed kernels lack the option.
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+
+    async def read_exactly(self, size: int, patience: float = math.inf) -> bytes:
+        while len(self._unread) < size:
+            with trio.move_on_after(patience) as wait:
+                self._unread.put(await self._receive())
+            if wait.cancelled_caught:
+                raise LinkError("timed out")
+        return self._unread.take(size)
+
+    async def write(self, *parts: Bytes) -> None:
+        unsent = memoryview(b"".join(parts))
+        try:
+            while unsent:
+                sent = await self._stream.socket.send(unsent)
+                self._traffic.sent += sent
+                unsent = unsent[sent:]
+        except (OSError, trio.ClosedResourceError) as error:
+            raise LinkError(_reason(error)) from None
+
+    async def linger(self) -> None:
+        """Let the peer read our last words. Closing with unread bytes would reset it instead."""
+        with trio.move_on_after(LINGER_SECONDS), suppress(OSError, LinkError):
+            self._stream.socket.shutdown(socket.SHUT_WR)
+            while True:
+                await self._receive()
+
+    def close(self) -> None:
+        self._stream.socket.close()
+
+    async def _receive(self) -> bytes:
+        try:
+            data = await self._stream.socket.recv(READ_BYTES)
+        except (OSError, trio.ClosedResourceError) as error:
+            raise LinkError(_reason(error)) from None
+        if not data:
+            raise LinkError("the peer closed the connection")
+        self._traffic.received += len(data)
+        return data
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return "the connection is closed"

@@ -1,0 +1,218 @@
+"""The transport in memory, for tests on trio's mock clock. It passes the libp2p adapter's suite."""
+
+import math
+from collections import deque
+from contextlib import asynccontextmanager
+
+import trio
+
+from pulsenet_daemon.p2p.faults import contained
+from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, LinkError
+
+ADMISSION, GOSSIP = "admission", "gossip"  # What `tamper` is given as their protocols.
+ADMISSION_SECONDS = 10
+WINDOW_BYTES = 256 << 10
+
+
+class MemoryNetwork:
+    def __init__(self):
+        self.drop_gossip = False
+        self.tamper = lambda sender, receiver, protocol, message: message
+        self.nodes = {}
+        self.cuts = set()
+
+    @asynccontextmanager
+    async def open(self, name, handler):
+        async with trio.open_nursery() as nursery:
+            node = self.nodes[name] = MemoryTransport(self, name, handler, nursery)
+            try:
+                yield node
+            finally:
+                del self.nodes[name]
+                nursery.cancel_scope.cancel()
+
+    def cut(self, a, b):
+        """Close the link between two nodes, and fail their dials until `heal`."""
+        self.cuts.add(frozenset((a, b)))
+        if a in self.nodes and b in self.nodes[a].links:
+            self.nodes[a].links[b].close()
+
+    def heal(self, a, b):
+        self.cuts.discard(frozenset((a, b)))
+
+    def carry(self, sender, receiver, protocol, message):
+        message = self.tamper(sender.peer_id, receiver.peer_id, protocol, bytes(message))
+        sender.bytes_sent += len(message)
+        receiver.bytes_received += len(message)
+        return message
+
+
+class MemoryTransport:
+    def __init__(self, network, name, handler, nursery):
+        self.network, self.peer_id, self.handler, self.nursery = network, name, handler, nursery
+        self.addresses = [f"/memory/{name}/p2p/{name}"]
+        self.bytes_sent = self.bytes_received = 0
+        self.links = {}
+
+    async def dial(self, address):
+        await trio.lowlevel.checkpoint()
+        name, _, expected = address.removeprefix("/memory/").partition("/p2p/")
+        if expected == self.peer_id:
+            raise LinkError("that is this node's own address")
+        if expected in self.links and not self.links[expected].closed:
+            return
+        if (other := self.network.nodes.get(name)) is None:
+            raise LinkError("connection refused")
+        if name != expected:
+            raise LinkError("another peer answered")
+        self._require_reachable(other)
+        admitted = await self._admit_each_other(other)
+        for old in (self.links.get(name), other.links.get(self.peer_id)):
+            if old and old.closed:
+                await old.finished.wait()
+        self._require_reachable(other)
+        if name not in self.links:
+            ends = MemoryLink(self, other), MemoryLink(other, self)
+            for link, twin in (ends, ends[::-1]):
+                link.twin = twin
+                link.node.links[link.peer_id] = link
+                link.node.nursery.start_soon(link.run, admitted[link.node])
+
+    async def announce(self, message):
+        await trio.lowlevel.checkpoint()
+        heard, spreading = {self}, deque([] if self.network.drop_gossip else [(self, message)])
+        while spreading:
+            sender, message = spreading.popleft()
+            for link in sender.links.values():
+                if not link.closed and (receiver := link.other) not in heard:
+                    heard.add(receiver)
+                    copy = self.network.carry(sender, receiver, GOSSIP, message)
+                    with contained(sender.peer_id):
+                        if receiver.handler.overhear(copy):
+                            spreading.append((receiver, copy))
+                        continue
+                    link.close()
+
+    def _require_reachable(self, other):
+        is_running = all(self.network.nodes.get(node.peer_id) is node for node in (self, other))
+        if not is_running or {self.peer_id, other.peer_id} in self.network.cuts:
+            raise LinkError("timed out")
+
+    async def _admit_each_other(self, other):
+        admitted, refusals = {}, {}
+
+        async def admit(stream):
+            node, peer = stream.node, stream.twin.node
+            with contained(peer.peer_id):
+                try:
+                    ids = node.peer_id, peer.peer_id
+                    admitted[node] = await node.handler.admit(stream, *ids, node is self)
+                    return
+                except LinkError as refusal:
+                    refusals[node] = refusal
+            await stream.aclose()
+
+        with trio.move_on_after(ADMISSION_SECONDS) as wait:
+            async with trio.open_nursery() as nursery:
+                for stream in stream_pair(self, other, ADMISSION):
+                    nursery.start_soon(admit, stream)
+        if len(admitted) < 2:
+            reason = "timed out" if wait.cancelled_caught else "the peer turned this node away"
+            raise refusals.get(self, LinkError(reason))
+        return admitted
+
+
+class MemoryLink:
+    def __init__(self, node, other):
+        self.node, self.other, self.peer_id = node, other, other.peer_id
+        self.closed, self.finished, self.scope = False, trio.Event(), trio.CancelScope()
+        self.offer, self.offered = trio.open_memory_channel(math.inf)
+        self.streams = []
+
+    async def open(self, protocol):
+        await trio.lowlevel.checkpoint()
+        if self.closed or protocol not in (STATUS_PROTOCOL, FETCH_PROTOCOL):
+            raise LinkError(f"the link is closed, or the peer does not speak {protocol}")
+        ours, theirs = stream_pair(self.node, self.other, protocol)
+        self.streams = [stream for stream in self.streams if not stream.closed] + [ours]
+        self.twin.offer.send_nowait((protocol, theirs))
+        return ours
+
+    async def accept(self):
+        async for offered in self.offered:
+            return offered
+        raise LinkError("the link is closed")
+
+    def close(self):
+        for end in (self, self.twin):
+            end.closed = True
+            end.scope.cancel()
+            end.offer.close()
+            for stream in end.streams:
+                stream.close()
+
+    async def run(self, admitted):
+        try:
+            with self.scope, contained(self.peer_id):
+                await self.node.handler.attend(self, admitted)
+        finally:
+            self.close()
+            del self.node.links[self.peer_id]
+            self.finished.set()
+
+
+class MemoryStream:
+    """Like a real one, it closes when a call fails or is cancelled, except in admission."""
+
+    def __init__(self, node, protocol):
+        self.node, self.protocol = node, protocol
+        self.unread, self.closed = deque(), False
+
+    async def send(self, message):
+        async with self._call():
+            await self._until(lambda: sum(map(len, self.twin.unread)) < WINDOW_BYTES)
+            # A real node reads on after it refuses a peer, so that the peer gets to the reason.
+            if self.closed and self.protocol != ADMISSION:
+                raise LinkError("the stream is closed")
+            carried = self.node.network.carry(self.node, self.twin.node, self.protocol, message)
+            self.twin.unread.append(carried)
+
+    async def receive(self, limit, patience=math.inf):
+        async with self._call():
+            with trio.move_on_after(patience):
+                await self._until(lambda: self.unread)
+            if not self.unread:
+                raise LinkError("the stream is closed" if self.closed else "timed out")
+            if len(message := self.unread.popleft()) > limit:
+                raise LinkError(f"the peer sent {len(message)} bytes, over the limit of {limit}")
+            return message
+
+    async def aclose(self):
+        self.unread.clear()
+        self.close()
+
+    def close(self):
+        self.closed = self.twin.closed = True
+        self.changed.unpark_all()
+
+    async def _until(self, condition):
+        while not (condition() or self.closed):
+            await self.changed.park()
+
+    @asynccontextmanager
+    async def _call(self):
+        try:
+            await trio.lowlevel.checkpoint()
+            yield
+        except BaseException:
+            if self.protocol != ADMISSION:
+                await self.aclose()
+            raise
+        self.changed.unpark_all()
+
+
+def stream_pair(a, b, protocol):
+    ours, theirs = MemoryStream(a, protocol), MemoryStream(b, protocol)
+    ours.twin, theirs.twin = theirs, ours
+    ours.changed = theirs.changed = trio.lowlevel.ParkingLot()
+    return ours, theirs
