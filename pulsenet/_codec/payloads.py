@@ -50,23 +50,26 @@ def encode(old: memoryview, new: memoryview, dtype: str | None) -> tuple[bytes, 
         raise ValueError(f"Cannot compare {len(old)} bytes with {len(new)}.")
     width = _width(dtype)
     before, after = _words(old, width), _words(new, width)
-    if dtype in _SPARSE:
-        codec = _SPARSE[dtype]
-        body, changed = sparse.encode(before, after, _LAYOUTS[codec])
-        payload = _payload(codec, *body)
-    else:
-        changed = _count_changed(before, after, dtype)
-        pieces = planes.encode(before, after, is_file=dtype is None) if changed else []
-        payload = _payload(_DIFFERENCES[width], *pieces)
+    codec = _SPARSE.get(dtype or "")
+    found = sparse.encode(before, after, _LAYOUTS[codec]) if codec else None
+    changed = found[1] if found else _count_changed(before, after, dtype)
     if not changed:
         return _payload(_UNCHANGED), 0
-    return _or_packed(payload, new, dtype), changed
+    candidates = [_payload(codec, *found[0])] if codec and found else []
+    # Large steps suit neither code, and then byte planes sometimes win.
+    if not candidates or len(candidates[0]) > max(len(new) // 4, _SHORTEST_PLANES):
+        pieces = planes.encode(before, after, is_file=dtype is None)
+        candidates.append(_payload(_DIFFERENCES[width], *pieces))
+    payload = min(candidates, key=len)
+    if dtype is None or len(payload) > planes.least_size(new, width):
+        payload = min(pack(new, dtype), payload, key=len)
+    return payload, changed
 
 
 def decode(payload: memoryview, segment: memoryview) -> None:
     if not payload:
         raise BadDataError("A payload is empty.")
-    codec, body = payload[0], payload[1:]
+    codec, body = payload[0], np.frombuffer(payload, np.uint8)[1:]
     if layout := _LAYOUTS.get(codec):
         sparse.decode(body, _words(segment, layout.width), layout)
     elif width := _PLANE_WIDTHS.get(codec):
@@ -76,24 +79,23 @@ def decode(payload: memoryview, segment: memoryview) -> None:
     elif len(body) != (len(segment) if codec == _RAW else 0):
         raise BadDataError("A payload is not of the length that its segment calls for.")
     elif codec == _RAW:
-        segment[:] = body
-
-
-def _or_packed(payload: bytes, new: memoryview, dtype: str | None) -> bytes:
-    """Return `pack(new)` if it is no longer. Mostly, packing just its start shows that it is."""
-    if len(payload) < min(_SHORTEST_PLANES, len(new)):
-        return payload
-    size = 8 * (len(payload) // 2 + 64)
-    while size < len(new):
-        # The margin covers tables and luck, which favour the whole over its start.
-        if len(pack(new[:size], dtype)) > 3 * len(payload) // 2 + 128:
-            return payload
-        size *= 4
-    return min(pack(new, dtype), payload, key=len)
+        _words(segment, 1)[:] = body
 
 
 def _count_changed(old: Array, new: Array, dtype: str | None) -> int:
-    return int(np.count_nonzero(old != new))
+    bits = BITS[dtype] if dtype else 8
+    # Three bytes hold whole elements of each narrow type, lowest bits first.
+    total, chunk = 0, 3 << 16
+    for start in range(0, old.size, chunk):
+        before, after = old[start : start + chunk], new[start : start + chunk]
+        if bits >= 8:
+            total += int(np.count_nonzero(before != after))
+            continue
+        flips = np.pad(before ^ after, (0, -before.size % 3)).reshape(-1, 3).astype(np.uint32)
+        groups = flips[:, 0] | flips[:, 1] << 8 | flips[:, 2] << 16
+        for at in range(0, 24, bits):
+            total += int(np.count_nonzero(groups >> at & (1 << bits) - 1))
+    return total
 
 
 def _width(dtype: str | None) -> int:

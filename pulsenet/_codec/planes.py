@@ -7,30 +7,21 @@ noise, so they compress better and faster apart.
 import threading
 
 import numpy as np
-import zstandard
 
-from pulsenet._codec.jit import INT, UNSIGNED, Array, i64, inline, kernel, reads, writes
-from pulsenet._codec.vectors import word_bits
+from pulsenet._codec import zstd
+from pulsenet._codec.jit import INT, UNSIGNED, Array, i64, kernel, reads, writes
+from pulsenet._codec.vectors import eight_bytes, like, rotate_left, word_bits
 from pulsenet._errors import BadDataError
 from pulsenet._format.limits import SEGMENT_BYTES
 
 _LENGTH_BYTES = 3
-# Chance matches among weights cost more than their literals. zstd's search cannot be turned off,
-# but with the smallest table and the longest matches it finds little besides true runs.
-_FEW_MATCHES = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7
-)
+_SAMPLES = 128
 
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.planes = np.empty(SEGMENT_BYTES, np.uint8)
-        self.for_numbers = zstandard.ZstdCompressor(compression_params=_FEW_MATCHES)
-        self.for_files = zstandard.ZstdCompressor(level=3)
-        self.decompressor = zstandard.ZstdDecompressor(max_window_size=SEGMENT_BYTES)
-
-    def planes_for(self, words: Array) -> Array:
-        return self.planes[: words.nbytes].reshape(words.itemsize, -1)
+        self.frames = np.empty(SEGMENT_BYTES, np.uint8)
 
 
 _scratch = _Scratch()
@@ -38,65 +29,87 @@ _scratch = _Scratch()
 
 def encode(old: Array | None, new: Array, *, is_file: bool) -> list[bytes | memoryview]:
     """Return the pieces of a payload's body. They are valid until this thread's next call."""
-    planes = _scratch.planes_for(new)
-    _split(new if old is None else old, new, old is not None, planes)
-    compressor = _scratch.for_files if is_file else _scratch.for_numbers
+    planes, room = _planes_for(new), _scratch.frames
+    _split(new if old is None else old, new, int(old is not None), planes)
     pieces: list[bytes | memoryview] = []
     for plane in planes:
-        frame = compressor.compress(plane.data)
-        # A plane that gains under 1% is not worth the time that it would take to unpack.
-        stored = frame if len(frame) < 0.99 * plane.size else plane.data
-        pieces += len(stored).to_bytes(_LENGTH_BYTES, "little"), stored
+        if is_file:
+            compressor = zstd.TEXT
+        else:
+            compressor = zstd.HUFFMAN if _count_breaks(plane, 1) else zstd.RUNS
+        size = compressor.compress(plane, room[: plane.size - 1])
+        stored = plane if size is None else room[:size]
+        pieces += stored.size.to_bytes(_LENGTH_BYTES, "little"), stored.data
+        room = room[size or 0 :]
     return pieces
 
 
-def decode(body: memoryview, words: Array, *, relative: bool) -> None:
-    planes = _scratch.planes_for(words)
+def least_size(data: memoryview, width: int) -> int:
+    """A cheap lower bound on the size of numbers that are coded alone.
+
+    It takes the sample that `encode` would. With no match search, each block of the lowest plane
+    in which the sample finds a break costs a bit a byte. Halving that covers the blocks' edges.
+    """
+    return _count_breaks(np.frombuffer(data, np.uint8), width) // 16
+
+
+def decode(body: Array, words: Array, *, relative: bool) -> None:
+    planes = _planes_for(words)
     for plane in planes:
-        end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES], "little")
-        if end > len(body):
+        end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES].data, "little")
+        if end > body.size:
             raise BadDataError("A payload ends inside a byte plane.")
         stored, body = body[_LENGTH_BYTES:end], body[end:]
-        plane.data[:] = stored if len(stored) == plane.size else _decompress(stored, plane.size)
-    if body:
+        if stored.size < plane.size:
+            zstd.DECOMPRESSOR.decompress(stored, plane)
+        elif stored.size == plane.size:
+            plane[:] = stored
+        else:
+            raise BadDataError("A byte plane is longer than its segment allows.")
+    if body.size:
         raise BadDataError("A payload goes on after its last byte plane.")
-    _join(planes, relative, words)
+    _join(planes, int(relative), words)
 
 
-def _decompress(frame: memoryview, size: int) -> bytes:
-    try:
-        # The library allocates whatever the frame declares, and holds the frame to it.
-        if len(frame) > size or zstandard.frame_content_size(frame) != size:
-            raise BadDataError("A byte plane is not of its segment's size.")
-        return _scratch.decompressor.decompress(frame, allow_extra_data=False)
-    except zstandard.ZstdError as error:
-        raise BadDataError(f"A byte plane is damaged: {error}.") from error
+def _planes_for(words: Array) -> Array:
+    return _scratch.planes[: words.nbytes].reshape(words.itemsize, words.size)
 
 
-@inline
-def _flip_if_odd(number: int, relative: int) -> int:
-    """After the rotation, this numbers differences 0, -1, 1, -2, ... It is its own inverse."""
-    return number ^ (-(number & relative) << 1)
+@kernel((reads(1), INT))
+def _count_breaks(data: Array, width: int) -> int:
+    """Estimate how many bytes of the lowest plane differ from the one before.
+
+    Say 0 if they are so few that a match search beats Huffman codes, at a bit a byte or more.
+    """
+    size = data.size // width
+    stride, breaks = size // _SAMPLES | 1, 0
+    for i in range(1, size, stride):
+        flips = eight_bytes(data, i * width) ^ eight_bytes(data, (i - 1) * width)
+        breaks += stride if flips & (0x7F | 1 << 8 * width - 1) else 0
+    return breaks if 6 * breaks >= size else 0
 
 
 @kernel(*[(reads(width), reads(width), INT, writes(1, 2)) for width in UNSIGNED])
 def _split(old: Array, new: Array, relative: int, planes: Array) -> None:
-    bits = word_bits(new)
     for i in range(new.size):
-        word = i64(new[i]) - (i64(old[i]) & -relative)
+        word = new[i]
+        if relative:
+            word = like(new, word - old[i])
         # Moving the sign to the bottom leaves a whole exponent in the top byte.
-        word = _flip_if_odd(word << 1 | word >> bits - 1 & 1, relative)
-        for k in range(bits // 8):
+        word = rotate_left(word, 1)
+        if relative and word & 1:  # Number the differences 0, -1, 1, -2, ...
+            word = like(new, word ^ -2)
+        for k in range(word_bits(new) // 8):
             planes[k, i] = word >> 8 * k
 
 
 @kernel(*[(reads(1, 2), INT, writes(width)) for width in UNSIGNED])
 def _join(planes: Array, relative: int, words: Array) -> None:
-    bits = word_bits(words)
     for i in range(words.size):
-        word = 0
-        for k in range(bits // 8):
-            word |= i64(planes[k, i]) << 8 * k
-        word = _flip_if_odd(word, relative)
-        word = word << bits - 1 | word >> 1 & ~(-1 << bits - 1)
-        words[i] = word + (i64(words[i]) & -relative)
+        word = like(words, 0)
+        for k in range(word_bits(words) // 8):
+            word = like(words, word | like(words, i64(planes[k, i]) << 8 * k))
+        if relative and word & 1:
+            word = like(words, word ^ -2)
+        word = rotate_left(word, word_bits(words) - 1)
+        words[i] = words[i] + word if relative else word

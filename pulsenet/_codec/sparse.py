@@ -12,6 +12,7 @@ import threading
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
 from pulsenet._codec.bits import get_near, peek, put, put_near
 from pulsenet._codec.jit import INT, Array, i64, inline, kernel, reads, u64, writes
@@ -19,12 +20,10 @@ from pulsenet._codec.lists import get_list, put_list
 from pulsenet._codec.vectors import (
     BLOCK,
     CLASSES,
-    add_members,
     changed_mask,
     classes_below,
     classify,
     count_ones,
-    members,
     prefetch,
     trailing_zeros,
     word_bits,
@@ -32,16 +31,23 @@ from pulsenet._codec.vectors import (
 from pulsenet._errors import BadDataError
 
 PART_CHANGES = 1 << 15  # A part ends with the block in which it reaches this many.
-SAMPLES = 64
 
 _MOST_CHANGES = PART_CHANGES + BLOCK - 1
-_ROW = _MOST_CHANGES + 17  # Not a power of two, or the rows would share their cache lines' sets.
-_NEVER = (1 << 32) - 1
+_ROW = _MOST_CHANGES + 17  # Not a power of two, or the rows would compete for the same cache sets.
+_NEVER = 1 << 62
+_SAMPLES = 64
+_SMALL = 4096  # Up to this many words, zstd's frames and tables outweigh its speed.
 _WIDTHS = 1, 2, 4
+
+_Rule = tuple[int, int, int]  # The shift, mask and floor that give a word's class.
+_Changes = tuple[Array, Array, Array]  # For each class: how many, their gaps, and their steps.
+_RULE = types.UniTuple(INT, 3)
+_CHANGES = types.Tuple((writes(4), writes(4, 2), writes(4, 2)))
+_TABLE = types.Array(INT, 2, "C")
 
 
 class Layout(NamedTuple):
-    """Where a float keeps its exponent."""
+    """A float's width in bytes, and where it keeps its exponent."""
 
     width: int
     shift: int
@@ -50,45 +56,46 @@ class Layout(NamedTuple):
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        # For each class: how many changes, then the gap before each and its step.
-        self.changes = (
-            np.empty(CLASSES, np.uint32),
-            np.empty((CLASSES, _ROW), np.uint32),
-            np.empty((CLASSES, _ROW), np.uint32),
-        )
-        self.cursor = np.empty(BLOCK, np.uint8), np.empty((3, CLASSES), np.uint32)
+        gaps, steps = np.empty((2, CLASSES, _ROW), np.uint32)
+        self.changes = np.empty(CLASSES, np.uint32), gaps, steps
+        self.table = _aligned_table(4)
         self.places = np.empty(_ROW, np.uint32)
         self.stream = np.empty(4 * _ROW, np.uint64)  # No change takes 256 bits.
-        self.exponents = np.empty(256, np.uint8)
+
+
+def _aligned_table(rows: int) -> Array:
+    """A number for each class in each row. A vector across two cache lines is slow to reload."""
+    room = np.empty(rows * CLASSES + 8, np.int64)
+    return room[-room.ctypes.data % 64 // 8 :][: rows * CLASSES].reshape(rows, CLASSES)
 
 
 _scratch = _Scratch()
 
 
-def encode(old: Array, new: Array, layout: Layout) -> tuple[list[bytes], int]:
-    """Return the pieces of a payload's body, and the number of changes."""
-    scratch, (_, shift, mask) = _scratch, layout
-    changes, stream = scratch.changes, scratch.stream
-    floor = _choose_floor(old, shift, mask, scratch.exponents)
+def encode(old: Array, new: Array, layout: Layout) -> tuple[list[bytes], int] | None:
+    """Return the pieces of a payload's body and the number of changes, unless they are dense."""
+    changes, stream = _scratch.changes, _scratch.stream
+    floor, dense = _survey(old, new, layout.shift, layout.mask, _scratch.places)
+    if dense:
+        return None
+    rule = layout.shift, layout.mask, floor
     pieces, start, total = [bytes((floor,))], 0, 0
     while start < old.size:
-        start, found = _find(old, new, start, shift, mask, floor, *changes, *scratch.cursor)
+        start, found = _find(old, new, start, rule, changes, _scratch.table)
         if found:
-            size = _write_part(*changes, stream)
-            pieces.append(stream.data.cast("B")[:size].tobytes())
+            pieces.append(stream.data.cast("B")[: _write_part(changes, stream)].tobytes())
             total += found
     return pieces, total
 
 
-def decode(body: memoryview, words: Array, layout: Layout) -> None:
-    if len(body) < 2:
+def decode(body: Array, words: Array, layout: Layout) -> None:
+    if body.size < 2:
         raise BadDataError("A sparse payload is cut short.")
-    scratch, (_, shift, mask) = _scratch, layout
-    changes, stream = scratch.changes, np.frombuffer(body, np.uint8)
-    floor, used, start = body[0], 1, 0
-    while used < stream.size:
-        used = _read_part(stream, used, *changes, scratch.places)
-        start = _apply(words, start, shift, mask, floor, *changes, *scratch.cursor)
+    rule = layout.shift, layout.mask, int(body[0])
+    used, start = 1, 0
+    while used < body.size:
+        used = _read_part(body, used, _scratch.changes, _scratch.places)
+        start = _apply(words, start, rule, _scratch.changes, _scratch.table)
 
 
 @inline
@@ -105,78 +112,58 @@ def _nth_one(mask: int, n: int) -> int:
     return place
 
 
-@kernel(*[(reads(width), INT, INT, writes(1)) for width in _WIDTHS])
-def _choose_floor(old: Array, shift: int, mask: int, tally: Array) -> int:
-    """Start the top class at a high exponent of a small sample."""
+@kernel(*[(reads(width), reads(width), INT, INT, writes(4)) for width in _WIDTHS])
+def _survey(old: Array, new: Array, shift: int, mask: int, tally: Array) -> tuple[int, bool]:
+    """From a sample: the floor that puts the top class at a high exponent, and whether so much
+    has changed that byte planes do nearly as well, and much faster."""
     for exponent in range(mask + 1):
         tally[exponent] = 0
-    samples = min(SAMPLES, old.size)
-    for i in range(samples):
-        tally[old[i * (old.size // samples - 1 | 1)] >> shift & mask] += 1
+    samples, changed = min(_SAMPLES, old.size), 0
+    for n in range(samples):
+        i = n * (old.size // samples - 1 | 1)  # An odd stride does not keep to a few columns.
+        tally[old[i] >> shift & mask] += 1
+        changed += old[i] != new[i]
     top, above = mask, 0
     while top >= CLASSES and 8 * (above + i64(tally[top])) <= samples:
         top, above = top - 1, above + i64(tally[top])
-    return top - (CLASSES - 1)
+    return top - (CLASSES - 1), old.size > _SMALL and 4 * changed > 3 * samples
 
 
-_CHANGES = writes(4), writes(4, 2), writes(4, 2)
-_CURSOR = writes(1), writes(4, 2)
-
-
-@kernel(*[(reads(width), reads(width), *[INT] * 4, *_CHANGES, *_CURSOR) for width in _WIDTHS])
+@kernel(*[(reads(width), reads(width), INT, _RULE, _CHANGES, _TABLE) for width in _WIDTHS])
 def _find(
-    old: Array,
-    new: Array,
-    start: int,
-    shift: int,
-    mask: int,
-    floor: int,
-    counts: Array,
-    gaps: Array,
-    steps: Array,
-    classes: Array,
-    cursor: Array,
+    old: Array, new: Array, start: int, rule: _Rule, changes: _Changes, table: Array
 ) -> tuple[int, int]:
     """List one part's changes. Return where the next part starts, and how many there were."""
-    seen, next_rank = cursor[0], cursor[1]
+    counts, gaps, steps = changes
+    shift, mask, floor = rule
+    members, seen, next_rank = table[0], table[1], table[2]
     for c in range(CLASSES):
         counts[c] = seen[c] = next_rank[c] = 0
     found = 0
     while start < old.size and found < PART_CHANGES:
         prefetch(old, start)
         prefetch(new, start)
-        classify(old, start, shift, mask, floor, classes)
         changed = changed_mask(old, new, start)
+        classify(old, start, rule, members, seen)
         while changed:
             lane = trailing_zeros(changed)
-            i, c = u64(start + lane), classes[u64(lane)]
-            rank = i64(seen[c]) + count_ones(members(classes, c) & (1 << lane) - 1)
-            gaps[c, counts[c]] = rank - next_rank[c]
-            steps[c, counts[c]] = _signed(new[i] - old[i], word_bits(old))
-            next_rank[c] = rank + 1
-            counts[c] += 1
+            before, after = i64(old[u64(start + lane)]), i64(new[u64(start + lane)])
+            c = u64(min(max((before >> shift & mask) - floor, 0), CLASSES - 1))
+            rank, n = seen[c] - count_ones(members[c] & -1 << lane), counts[c]
+            gaps[c, n] = rank - next_rank[c]
+            steps[c, n] = _signed(after - before, word_bits(old))
+            next_rank[c], counts[c] = rank + 1, n + 1
             found += 1
             changed &= changed - 1
-        add_members(seen, classes)
         start += BLOCK
     return start, found
 
 
-@kernel(*[(writes(width), *[INT] * 4, *_CHANGES, *_CURSOR) for width in _WIDTHS])
-def _apply(
-    words: Array,
-    start: int,
-    shift: int,
-    mask: int,
-    floor: int,
-    counts: Array,
-    gaps: Array,
-    steps: Array,
-    classes: Array,
-    cursor: Array,
-) -> int:
+@kernel(*[(writes(width), INT, _RULE, _CHANGES, _TABLE) for width in _WIDTHS])
+def _apply(words: Array, start: int, rule: _Rule, changes: _Changes, table: Array) -> int:
     """Make one part's changes, and return where the next part starts."""
-    seen, next_rank, done = cursor[0], cursor[1], cursor[2]
+    counts, gaps, steps = changes
+    members, seen, next_rank, done = table[0], table[1], table[2], table[3]
     left = 0
     for c in range(CLASSES):
         seen[c] = done[c] = 0
@@ -186,29 +173,27 @@ def _apply(
         if start >= words.size:
             raise BadDataError("A sparse payload has more changes than its base has room for.")
         prefetch(words, start)
-        classify(words, start, shift, mask, floor, classes)
-        add_members(seen, classes)
+        classify(words, start, rule, members, seen)
         due = classes_below(next_rank, seen)
         while due:
             c = u64(trailing_zeros(due))
-            lanes = members(classes, c)
-            rank, end = i64(next_rank[c]), i64(seen[c])
-            i = start + _nth_one(lanes, rank - end + count_ones(lanes))
+            rank, n = next_rank[c], done[c]
+            i = start + _nth_one(members[c], rank - seen[c] + count_ones(members[c]))
             if i >= words.size:
                 raise BadDataError("A sparse payload has a change past the end of its base.")
-            words[u64(i)] += steps[c, done[c]]
-            done[c] += 1
+            words[u64(i)] += steps[c, u64(n)]
+            rank = rank + 1 + i64(gaps[c, u64(n + 1)]) if n + 1 < counts[c] else _NEVER
+            next_rank[c], done[c] = rank, n + 1
             left -= 1
-            rank = min(rank + 1 + i64(gaps[c, done[c]]), _NEVER) if done[c] < counts[c] else _NEVER
-            next_rank[c] = rank
-            due &= due - (rank >= end)
+            due &= due - (rank >= seen[c])
         start += BLOCK
     return start
 
 
-@kernel((*_CHANGES, writes(8)))
-def _write_part(counts: Array, gaps: Array, steps: Array, stream: Array) -> int:
+@kernel((_CHANGES, writes(8)))
+def _write_part(changes: _Changes, stream: Array) -> int:
     """Code the listed changes, and spoil the lists. Return the length in bytes."""
+    counts, gaps, steps = changes
     stream[0] = 0
     at = count = gap_scale = step_scale = zeros = i64(0)
     for c in range(CLASSES - 1, -1, -1):
@@ -230,11 +215,10 @@ def _write_part(counts: Array, gaps: Array, steps: Array, stream: Array) -> int:
     return at + 7 >> 3
 
 
-@kernel((reads(1), INT, *_CHANGES, writes(4)))
-def _read_part(
-    stream: Array, used: int, counts: Array, gaps: Array, steps: Array, places: Array
-) -> int:
+@kernel((reads(1), INT, _CHANGES, writes(4)))
+def _read_part(stream: Array, used: int, changes: _Changes, places: Array) -> int:
     """List the changes of the part after `used` bytes, and return the bytes used up to its end."""
+    counts, gaps, steps = changes
     at = 8 * used
     total = count = gap_scale = step_scale = zeros = i64(0)
     for c in range(CLASSES - 1, -1, -1):

@@ -26,6 +26,28 @@ def word_bits(_: Any, words: Any) -> Any:
 
 
 @intrinsic
+def like(_: Any, words: Any, number: Any) -> Any:
+    """Cut a number to an array's words. numba widens all arithmetic, which slows vector loops."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return context.cast(builder, args[1], number, words.dtype)
+
+    return words.dtype(words, number), emit
+
+
+@intrinsic
+def rotate_left(_: Any, word: Any, places: Any) -> Any:
+    """Rotate by more than none and less than all of a word's bits."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        left = builder.trunc(args[1], args[0].type)
+        right = builder.sub(left.type(word.bitwidth), left)
+        return builder.or_(builder.shl(args[0], left), builder.lshr(args[0], right))
+
+    return word(word, INT), emit
+
+
+@intrinsic
 def count_ones(_: Any, mask: Any) -> Any:
     return INT(INT), lambda _, builder, __, args: builder.ctpop(args[0])
 
@@ -82,54 +104,40 @@ def prefetch(_: Any, words: Any, start: Any) -> Any:
 
 
 @intrinsic
-def classify(_: Any, words: Any, start: Any, shift: Any, mask: Any, floor: Any, out: Any) -> Any:
-    """Set the BLOCK bytes of `out` to `(word >> shift & mask) - floor`, clamped to a class."""
+def classify(_: Any, words: Any, start: Any, rule: Any, out: Any, seen: Any) -> Any:
+    """Set `out[c]` to the mask of a block's words in class c, and add their count to `seen[c]`.
+
+    The class is `(word >> shift & mask) - floor`, clamped, and `rule` holds those three numbers.
+    """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         block = _load(context, builder, words, args[0], args[1], BLOCK)
+        shift, mask, floor = cgutils.unpack_tuple(builder, args[2])
         lanes = ir.VectorType(_I8, BLOCK)
-        shifted = builder.lshr(block, _splat(builder, args[2], block.type))
-        exponents = builder.and_(builder.trunc(shifted, lanes), _splat(builder, args[3], lanes))
-        lowest, top = _splat(builder, args[4], lanes), lanes([CLASSES - 1] * BLOCK)
+        shifted = builder.lshr(block, _splat(builder, shift, block.type))
+        exponents = builder.and_(builder.trunc(shifted, lanes), _splat(builder, mask, lanes))
+        lowest, top = _splat(builder, floor, lanes), lanes(CLASSES - 1)
         raised = builder.select(builder.icmp_unsigned(">", exponents, lowest), exponents, lowest)
         above = builder.sub(raised, lowest)
         classes = builder.select(builder.icmp_unsigned("<", above, top), above, top)
-        builder.store(classes, _whole(context, builder, out, args[5], BLOCK), align=1)
 
-    return types.void(words, INT, INT, INT, INT, out), emit
+        # One mask for each bit of the class number gives all the classes' masks at once.
+        masks = ir.VectorType(_I64, CLASSES)
+        members = masks(-1)
+        for bit in (1, 2, 4, 8):
+            has_bit = builder.icmp_unsigned("!=", builder.and_(classes, lanes(bit)), lanes(0))
+            plane = _splat(builder, builder.bitcast(has_bit, _I64), masks)
+            flips = masks([0 if c & bit else -1 for c in range(CLASSES)])
+            members = builder.and_(members, builder.xor(plane, flips))
+        builder.store(members, _whole(context, builder, out, args[3]), align=1)
 
+        kind = ir.FunctionType(masks, [masks])
+        ones = cgutils.get_or_insert_function(builder.module, kind, f"llvm.ctpop.v{CLASSES}i64")
+        place = _whole(context, builder, seen, args[4])
+        totals = builder.load(place, align=1)
+        builder.store(builder.add(totals, builder.call(ones, [members])), place, align=1)
 
-@intrinsic
-def members(_: Any, classes: Any, wanted: Any) -> Any:
-    """Which words of a classified block are in one class."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        block = builder.load(_whole(context, builder, classes, args[0], BLOCK), align=1)
-        return _equal(builder, block, args[1])
-
-    return INT(classes, INT), emit
-
-
-@intrinsic
-def add_members(_: Any, totals: Any, classes: Any) -> Any:
-    """Add each class's members in a classified block to its 32-bit total."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        block = builder.load(_whole(context, builder, classes, args[1], BLOCK), align=1)
-        # Counts are packed eight to an integer, since each move into a vector is slow.
-        packed = ir.VectorType(_I64, CLASSES // 8)(None)
-        for group in range(CLASSES // 8):
-            eight = _I64(0)
-            for byte in range(8):
-                count = builder.ctpop(_equal(builder, block, _I64(8 * group + byte)))
-                eight = builder.or_(eight, builder.shl(count, _I64(8 * byte)))
-            packed = builder.insert_element(packed, eight, _I32(group))
-        counts = builder.bitcast(packed, ir.VectorType(_I8, CLASSES))
-        place = _whole(context, builder, totals, args[0], CLASSES)
-        before = builder.load(place, align=1)
-        builder.store(builder.add(before, builder.zext(counts, before.type)), place, align=1)
-
-    return types.void(totals, classes), emit
+    return types.void(words, INT, rule, out, seen), emit
 
 
 @intrinsic
@@ -137,9 +145,9 @@ def classes_below(_: Any, left: Any, right: Any) -> Any:
     """The mask of the classes whose number in `left` is less than that in `right`."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        a = builder.load(_whole(context, builder, left, args[0], CLASSES), align=1)
-        b = builder.load(_whole(context, builder, right, args[1], CLASSES), align=1)
-        less = builder.bitcast(builder.icmp_unsigned("<", a, b), ir.IntType(CLASSES))
+        a = builder.load(_whole(context, builder, left, args[0]), align=1)
+        b = builder.load(_whole(context, builder, right, args[1]), align=1)
+        less = builder.bitcast(builder.icmp_signed("<", a, b), ir.IntType(CLASSES))
         return builder.zext(less, _I64)
 
     return INT(left, right), emit
@@ -162,18 +170,12 @@ def _load(context: Any, builder: Any, kind: Any, value: Any, start: Any, lanes: 
     return builder.load(result)
 
 
-def _whole(context: Any, builder: Any, kind: Any, value: Any, lanes: int) -> Any:
-    """Point at a scratch array of exactly `lanes` words as one vector."""
-    vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), lanes)
+def _whole(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """Point at a scratch array, of one 64-bit number for each class, as a vector."""
     data = context.make_array(kind)(context, builder, value).data
-    return builder.bitcast(data, vector.as_pointer())
+    return builder.bitcast(data, ir.VectorType(_I64, CLASSES).as_pointer())
 
 
 def _splat(builder: Any, number: Any, vector: Any) -> Any:
     first = builder.insert_element(vector(None), builder.trunc(number, vector.element), _I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_I32, vector.count)(None))
-
-
-def _equal(builder: Any, block: Any, number: Any) -> Any:
-    same = builder.icmp_unsigned("==", block, _splat(builder, number, block.type))
-    return builder.bitcast(same, _I64)
