@@ -29,6 +29,7 @@ PROTOCOL = PROTOCOL_ID_V11
 MAX_NEIGHBOURS = 128
 MAX_RPC_BYTES = limits.MESSAGE_BYTES + 1024  # Room for the author, topic and signature.
 MAX_QUEUED_RPCS = 32  # For each neighbour. Further ones are dropped.
+MAX_CACHED = 128
 MAX_SEEN = 8192
 SEQUENCE_BYTES = 8
 
@@ -49,6 +50,11 @@ class Router(GossipSub):
         self.scorer = None  # Every neighbour is a member, and a late head is no offence.
         # Only adaptive gossip trims these.
         self.recent_message_deliveries = cast(Any, defaultdict(lambda: deque(maxlen=1)))
+
+    async def publish(self, msg_forwarder: ID, pubsub_msg: Message) -> None:
+        while len(self.mcache.msgs) >= MAX_CACHED:  # The cache is otherwise bounded only by age.
+            self.mcache.shift()
+        await super().publish(msg_forwarder, pubsub_msg)
 
     def _check_equivocation(self, msg: Message) -> bool:
         """The inherited check keeps whole messages, and seen ids never get this far."""

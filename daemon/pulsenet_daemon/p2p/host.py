@@ -24,7 +24,7 @@ from pulsenet_daemon.transport import Handler, LinkError, Transport
 log = logging.getLogger(__name__)
 
 MAX_LINKS = MAX_NEIGHBOURS
-MAX_NEWCOMERS = 64  # Inbound connections that are not yet links.
+MAX_NEWCOMERS = 128  # Inbound connections that are not yet links.
 ADMISSION_SECONDS = 10
 DIAL_SECONDS = 15
 PROBE_SECONDS = 2
