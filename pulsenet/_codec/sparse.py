@@ -201,7 +201,7 @@ def _write_part(changes: _Changes, stream: Array) -> int:
         count = i64(counts[c])
         if not count:
             continue
-        at, gap_scale = put_list(stream, at, gaps[c, :count], max(gap_scale - 3, 0))
+        at, gap_scale = put_list(stream, at, gaps[c, :count], max(gap_scale - 2, 0))
         row, any_bits = steps[c, :count], 0
         for i in range(count):
             any_bits |= i64(row[i])
@@ -227,7 +227,7 @@ def _read_part(stream: Array, used: int, changes: _Changes, places: Array) -> in
         if not count:
             continue
         total += count
-        at, gap_scale = get_list(stream, at, gaps[c, :count], max(gap_scale - 3, 0), places)
+        at, gap_scale = get_list(stream, at, gaps[c, :count], max(gap_scale - 2, 0), places)
         zeros, signs = get_near(stream, at, zeros, 1, 31)
         row = steps[c, :count]
         at, step_scale = get_list(stream, signs + count, row, step_scale + 1, places)
