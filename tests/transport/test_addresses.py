@@ -3,11 +3,12 @@
 import socket
 
 import pytest
+import trio.testing
 
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet_daemon.p2p import addresses, check_address, listen
 from pulsenet_daemon.transport import LinkError
-from transport.nodes import assert_can_talk, connect, until
+from transport.nodes import assert_can_talk, assert_gossip_flows, connect, until
 
 PEER = "12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"
 
@@ -70,6 +71,8 @@ def test_an_impossible_place_to_listen_is_refused(host, port):
 
 async def test_stopping_tells_peers_and_frees_the_port_at_once(fleet):
     a, b = await fleet.linked_pair()
+    await assert_gossip_flows(a, b)
+    await trio.testing.wait_all_tasks_blocked(0.02)  # So that the socket closes into TIME_WAIT.
     await fleet.stop(b)
     b = await fleet.start("b", port=port_of(b))
     await until(lambda: not a.links)

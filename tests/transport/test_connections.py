@@ -150,12 +150,19 @@ async def test_a_full_node_turns_peers_away_until_there_is_room(fleet, monkeypat
 
 async def test_a_frozen_peer_is_dropped_and_a_quiet_one_is_kept(fleet, nursery, monkeypatch):
     monkeypatch.setattr(yamux, "QUIET_SECONDS", 0.05)
-    monkeypatch.setattr(yamux, "PING_SECONDS", 1)
+    monkeypatch.setattr(yamux, "PING_SECONDS", 2)
     a, quiet = await fleet.linked_pair()
     frozen = await fleet.start("frozen")
     await link_then_freeze(a, frozen, nursery)
     await until(lambda: frozen.id not in a.links)
     await assert_can_talk(a, quiet)
+
+
+async def test_a_ping_is_answered(fleet, monkeypatch):
+    monkeypatch.setattr(yamux, "QUIET_SECONDS", 3600)
+    a, b = await fleet.linked_pair()
+    for _ in range(10):
+        assert await a.links[b.id].muxer.answers(GIVE_UP_SECONDS)
 
 
 async def test_a_frozen_neighbour_does_not_hold_up_gossip(fleet, nursery):

@@ -12,7 +12,6 @@ from pulsenet._format import limits
 from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, LinkError
 from transport.nodes import (
     LIMIT,
-    Fleet,
     Libp2pNetwork,
     Node,
     assert_can_talk,
@@ -24,8 +23,8 @@ from transport.nodes import (
 
 
 @pytest.fixture(params=[MemoryNetwork, Libp2pNetwork], ids=["memory", "libp2p"])
-async def fleet(request, nursery):
-    return Fleet(request.param(), nursery)
+def network(request):
+    return request.param()
 
 
 class Refuser(Node):
@@ -82,7 +81,11 @@ async def test_the_reason_for_a_refusal_reaches_a_peer_that_is_still_talking(fle
 
 
 async def test_a_refused_peer_gets_no_link_and_no_gossip(fleet):
-    stranger, member = await fleet.start("a"), await fleet.start("b", Refuser())
+    class Examiner(Node):
+        async def admit(self, *arguments):
+            raise LinkError(f"{await super().admit(*arguments)} is no member")
+
+    stranger, member = await fleet.start("a"), await fleet.start("b", Examiner())
     await member.transport.announce(b"secret")
     with pytest.raises(LinkError, match="turned this node away"):
         await stranger.transport.dial(member.address)
