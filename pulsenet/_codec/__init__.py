@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
-__all__ = ["decode", "encode", "pack", "warm"]
+__all__ = ["decode", "encode", "pack", "stands_alone", "warm"]
 
 
 def pack(data: memoryview, dtype: str | None) -> bytes:
@@ -36,6 +36,11 @@ def decode(payload: bytes | memoryview, segment: memoryview) -> None:
     _payloads().decode(memoryview(payload), segment)
 
 
+def stands_alone(payload: bytes) -> bool:
+    """Whether a payload decodes to the same bytes whatever the segment held, as `pack`'s do."""
+    return _payloads().stands_alone(payload)
+
+
 def warm() -> None:
     """Compile or load every kernel now, so that the first segment does not wait for them."""
     _payloads()
@@ -45,6 +50,7 @@ class _Payloads(Protocol):
     def pack(self, data: memoryview, dtype: str | None) -> bytes: ...
     def encode(self, old: memoryview, new: memoryview, dtype: str | None) -> tuple[bytes, int]: ...
     def decode(self, payload: memoryview, segment: memoryview) -> None: ...
+    def stands_alone(self, payload: bytes) -> bool: ...
 
 
 @cache

@@ -30,10 +30,9 @@ _LAYOUTS = {
     0x34: Layout(width=1, shift=2, mask=0x1F),
     0x35: Layout(width=1, shift=0, mask=0xFF),
 }
-_PLANE_WIDTHS = {
-    codec: width for table in (_PLANES, _DIFFERENCES) for width, codec in table.items()
-}
-_SHORTEST_PLANES = 14  # The codec, one length, and the least that zstd makes of anything.
+_PLANE_WIDTHS = {codec: width for width, codec in [*_PLANES.items(), *_DIFFERENCES.items()]}
+# Planes that beat raw hold at least the codec, one length, and the shortest frame of zstd.
+_SHORTEST_PLANES = 14
 
 
 def pack(data: memoryview, dtype: str | None) -> bytes:
@@ -50,17 +49,21 @@ def encode(old: memoryview, new: memoryview, dtype: str | None) -> tuple[bytes, 
         raise ValueError(f"Cannot compare {len(old)} bytes with {len(new)}.")
     width = _width(dtype)
     before, after = _words(old, width), _words(new, width)
-    codec = _SPARSE.get(dtype or "")
-    found = sparse.encode(before, after, _LAYOUTS[codec]) if codec else None
-    changed = found[1] if found else _count_changed(before, after, dtype)
+    payload = None
+    if dtype in _SPARSE and (coded := sparse.encode(before, after, _LAYOUTS[_SPARSE[dtype]])):
+        body, changed = coded
+        payload = _payload(_SPARSE[dtype], *body)
+    else:
+        changed = _count_changed(before, after, dtype)
     if not changed:
         return _payload(_UNCHANGED), 0
-    candidates = [_payload(codec, *found[0])] if codec and found else []
-    # Large steps suit neither code, and then byte planes sometimes win.
-    if not candidates or len(candidates[0]) > max(len(new) // 4, _SHORTEST_PLANES):
-        pieces = planes.encode(before, after, is_file=dtype is None)
-        candidates.append(_payload(_DIFFERENCES[width], *pieces))
-    payload = min(candidates, key=len)
+    if payload and len(payload) < _SHORTEST_PLANES < len(new):
+        return payload, changed
+
+    # Large steps do not suit the sparse code, and then byte planes sometimes win.
+    if not payload or len(payload) > len(new) // 4:
+        dense = _payload(_DIFFERENCES[width], *planes.encode(before, after, is_file=dtype is None))
+        payload = min(payload or dense, dense, key=len)
     if dtype is None or len(payload) > planes.least_size(new, width):
         payload = min(pack(new, dtype), payload, key=len)
     return payload, changed
@@ -80,6 +83,10 @@ def decode(payload: memoryview, segment: memoryview) -> None:
         raise BadDataError("A payload is not of the length that its segment calls for.")
     elif codec == _RAW:
         _words(segment, 1)[:] = body
+
+
+def stands_alone(payload: bytes) -> bool:
+    return bool(payload) and payload[0] in (_RAW, *_PLANES.values())
 
 
 def _count_changed(old: Array, new: Array, dtype: str | None) -> int:

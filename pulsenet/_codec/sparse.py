@@ -58,9 +58,10 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         gaps, steps = np.empty((2, CLASSES, _ROW), np.uint32)
         self.changes = np.empty(CLASSES, np.uint32), gaps, steps
-        self.table = _aligned_table(4)
+        self.table = _aligned_table(4)  # Where a walk through the words stands in each class.
         self.places = np.empty(_ROW, np.uint32)
         self.stream = np.empty(4 * _ROW, np.uint64)  # No change takes 256 bits.
+        self.stream_bytes = self.stream.data.cast("B")
 
 
 def _aligned_table(rows: int) -> Array:
@@ -83,7 +84,7 @@ def encode(old: Array, new: Array, layout: Layout) -> tuple[list[bytes], int] | 
     while start < old.size:
         start, found = _find(old, new, start, rule, changes, _scratch.table)
         if found:
-            pieces.append(stream.data.cast("B")[: _write_part(changes, stream)].tobytes())
+            pieces.append(_scratch.stream_bytes[: _write_part(changes, stream)].tobytes())
             total += found
     return pieces, total
 
@@ -114,8 +115,7 @@ def _nth_one(mask: int, n: int) -> int:
 
 @kernel(*[(reads(width), reads(width), INT, INT, writes(4)) for width in _WIDTHS])
 def _survey(old: Array, new: Array, shift: int, mask: int, tally: Array) -> tuple[int, bool]:
-    """From a sample: the floor that puts the top class at a high exponent, and whether so much
-    has changed that byte planes do nearly as well, and much faster."""
+    """From a sample, choose the floor of the classes, and say whether the changes are dense."""
     for exponent in range(mask + 1):
         tally[exponent] = 0
     samples, changed = min(_SAMPLES, old.size), 0
@@ -123,9 +123,10 @@ def _survey(old: Array, new: Array, shift: int, mask: int, tally: Array) -> tupl
         i = n * (old.size // samples - 1 | 1)  # An odd stride does not keep to a few columns.
         tally[old[i] >> shift & mask] += 1
         changed += old[i] != new[i]
-    top, above = mask, 0
+    top, above = mask, 0  # The top class takes at least an eighth of the words.
     while top >= CLASSES and 8 * (above + i64(tally[top])) <= samples:
         top, above = top - 1, above + i64(tally[top])
+    # When nearly everything changes, byte planes are nearly as small, and much faster.
     return top - (CLASSES - 1), old.size > _SMALL and 4 * changed > 3 * samples
 
 
@@ -133,7 +134,10 @@ def _survey(old: Array, new: Array, shift: int, mask: int, tally: Array) -> tupl
 def _find(
     old: Array, new: Array, start: int, rule: _Rule, changes: _Changes, table: Array
 ) -> tuple[int, int]:
-    """List one part's changes. Return where the next part starts, and how many there were."""
+    """List one part's changes. Return where the next part starts, and how many there were.
+
+    A word's rank is the number of words of its class before it in the part.
+    """
     counts, gaps, steps = changes
     shift, mask, floor = rule
     members, seen, next_rank = table[0], table[1], table[2]
@@ -185,7 +189,7 @@ def _apply(words: Array, start: int, rule: _Rule, changes: _Changes, table: Arra
             rank = rank + 1 + i64(gaps[c, u64(n + 1)]) if n + 1 < counts[c] else _NEVER
             next_rank[c], done[c] = rank, n + 1
             left -= 1
-            due &= due - (rank >= seen[c])
+            due &= due - (rank >= seen[c])  # The class stays due if its next change is here too.
         start += BLOCK
     return start
 
