@@ -10,7 +10,8 @@ TENSORS = 1_000_000
 SEGMENTS = 2_000_000
 MANIFEST_BYTES = 192 << 20  # Room for all of the above at once.
 
-MESSAGE_BYTES = 256 << 10  # Any message between peers, other than a chunk or a segment.
+CHUNK_LIST_BYTES = 16 << 20  # The hashes of a 2 TiB patch.
+MESSAGE_BYTES = 256 << 10  # Any other message between peers, chunks and segments aside.
 RECORD_BYTES = 8 << 10
 LABEL_BYTES = 4 << 10
 NAME_LENGTH = 64

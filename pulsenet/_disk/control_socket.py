@@ -1,0 +1,23 @@
+"""Where a node's data folder and its local socket are."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pulsenet._disk import files
+
+SOCKET = "node.sock"
+
+
+def data_folder(given: str | os.PathLike[str] | None) -> Path:
+    state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    chosen = given or os.environ.get("PULSENET_DATA_DIR") or Path(state_home, "pulsenet")
+    return Path(chosen).expanduser().resolve()
+
+
+@contextmanager
+def socket_address(data_dir: Path) -> Iterator[str]:
+    """A short name for the socket, however deep the folder: an address ends at 108 bytes."""
+    with files.opened(data_dir, os.O_PATH | os.O_DIRECTORY) as folder:
+        yield f"/proc/self/fd/{folder}/{SOCKET}"

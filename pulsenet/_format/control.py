@@ -1,0 +1,147 @@
+"""The messages on a node's local socket.
+
+A connection carries one request, any number of `Progress` messages, then its result or a
+`Failure`. Each is framed by its length. The files of a `Publish` follow it as descriptors.
+"""
+
+import struct
+
+from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeoutError
+from pulsenet._format import limits
+from pulsenet._format.messages import Count, Message, Tagged, encode
+from pulsenet._format.record import Record
+from pulsenet._format.wire import State
+
+LENGTH = struct.Struct("!I")
+REQUEST_BYTES = limits.FILES * limits.FILE_NAME_BYTES + (1 << 20)
+DESCRIPTORS_PER_MESSAGE = 200  # Linux takes at most 253.
+
+_ERRORS = (PulsenetError, UsageError, NoNodeError, WaitTimeoutError)
+
+
+def frame(message: Message) -> bytes:
+    body = encode(message)
+    return LENGTH.pack(len(body)) + body
+
+
+class Progress(Tagged, frozen=True):
+    activity: str
+    done: int
+    total: int
+
+
+class Failure(Tagged, frozen=True):
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: PulsenetError) -> "Failure":
+        kind = next(kind for kind in type(error).__mro__ if kind in _ERRORS)
+        return cls(kind.__name__, str(error))
+
+    def error(self) -> PulsenetError:
+        kinds = {kind.__name__: kind for kind in _ERRORS}
+        return kinds.get(self.kind, PulsenetError)(self.message)
+
+
+class GetStatus(Tagged, frozen=True):
+    pass
+
+
+class PeerStatus(Message, frozen=True):
+    id: str
+    name: str
+    role: str
+    state: str
+    reason: str | None
+    version: int | None
+    serving: int | None
+    last_seen: float  # Unix seconds.
+
+
+class Status(Tagged, frozen=True):
+    id: str
+    name: str
+    channel: str
+    role: str
+    state: State
+    reason: str | None
+    head: int | None
+    version: int | None
+    step: int | None
+    hash: str | None
+    path: str | None
+    serving: int | None
+    addresses: list[str]
+    peers: list[PeerStatus]
+    bytes_sent: int
+    bytes_received: int
+    repairs: int
+    progress: Progress | None
+
+
+class Invite(Tagged, frozen=True):
+    name: str | None
+
+
+class Invited(Tagged, frozen=True):
+    name: str
+    ticket: str
+
+
+class Publish(Tagged, frozen=True):
+    files: list[str]
+    step: Count | None
+    labels: dict[str, str]
+
+
+class Wait(Tagged, frozen=True):
+    version: Count | None
+    fleet: float | None
+    min_peers: Count | None
+    ready: bool
+    timeout: float | None
+
+
+class Reached(Tagged, frozen=True):
+    """The result of `Publish` and `Wait`."""
+
+    record: Record
+
+
+class Locate(Tagged, frozen=True):
+    """Ask for a folder that holds a version, by default the current one."""
+
+    version: Count | None
+    timeout: float | None
+    with_manifest: bool = False
+    damaged: str | None = None  # A folder in which the client found damage.
+
+
+class Located(Tagged, frozen=True):
+    record: Record
+    path: str
+    manifest: bytes
+
+
+class GetLog(Tagged, frozen=True):
+    """Ask for up to `limit` records, newest first, starting from `version` or the head."""
+
+    version: Count | None
+    limit: Count
+
+
+class Log(Tagged, frozen=True):
+    records: list[Record]
+
+
+class Verify(Tagged, frozen=True):
+    repair: bool
+
+
+class Verified(Tagged, frozen=True):
+    found: list[str]
+    remaining: list[str]
+
+
+Request = GetStatus | Invite | Publish | Wait | Locate | GetLog | Verify

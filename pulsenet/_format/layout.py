@@ -1,0 +1,135 @@
+"""A checkpoint without its weights: file names, sizes and exact headers, cut into segments.
+
+The cuts follow from the headers by one rule, so they are never stored and cannot disagree.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from pulsenet._errors import BadDataError
+from pulsenet._format import limits, safetensors
+from pulsenet._format.safetensors import HEADER_LENGTH, Tensor
+
+_FILE = struct.Struct("<HQI")  # Lengths of the name, the whole file and its header.
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    header: bytes  # Empty unless it is a safetensors file.
+
+    @property
+    def prefix(self) -> bytes:
+        """The bytes ahead of the file's first segment."""
+        return HEADER_LENGTH.pack(len(self.header)) + self.header if self.header else b""
+
+
+class Segment(NamedTuple):
+    number: int
+    file: str
+    offset: int  # In the file.
+    size: int
+    tensor: Tensor | None
+    part: int  # Which of its tensor's or file's segments it is.
+
+    @property
+    def dtype(self) -> str | None:
+        return self.tensor.dtype if self.tensor else None
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    encoded: bytes
+    files: list[File]
+    tensors: list[Tensor]
+    segments: list[Segment]
+
+    @property
+    def dense_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def weights(self) -> int:
+        return sum(tensor.weights for tensor in self.tensors)
+
+
+def layout_of(files: Iterable[File]) -> Layout:
+    parts: list[bytes] = []
+    for file in sorted(files):
+        name = file.name.encode()
+        parts += _FILE.pack(len(name), file.size, len(file.header)), name, file.header
+    return decode_layout(b"".join(parts))
+
+
+@lru_cache(maxsize=2)  # A run's versions nearly all share one layout, and so one object.
+def decode_layout(encoded: bytes) -> Layout:
+    files = list(_files(encoded))
+    _check_names([file.name for file in files])
+    tensors: list[Tensor] = []
+    segments: list[Segment] = []
+    for file in files:
+        for offset, size, tensor in _extents(file):
+            if tensor:
+                tensors.append(tensor)
+            starts = range(0, size, limits.SEGMENT_BYTES)
+            if len(tensors) > limits.TENSORS or len(segments) + len(starts) > limits.SEGMENTS:
+                raise BadDataError(
+                    f"The checkpoint is over the limit of {limits.TENSORS:,} tensors or "
+                    f"{limits.SEGMENTS:,} segments of 4 MiB. Split it across channels."
+                )
+            for part, start in enumerate(starts):
+                length = min(limits.SEGMENT_BYTES, size - start)
+                segments.append(
+                    Segment(len(segments), file.name, offset + start, length, tensor, part)
+                )
+    return Layout(encoded, files, tensors, segments)
+
+
+def _files(encoded: bytes) -> Iterator[File]:
+    at = 0
+    try:
+        for _ in range(limits.FILES):
+            name_length, size, header_length = _FILE.unpack_from(encoded, at)
+            fields = struct.Struct(f"{_FILE.size}x{name_length}s{header_length}s")
+            name, header = fields.unpack_from(encoded, at)
+            yield File(name.decode(), size, header)
+            at += fields.size
+            if at == len(encoded):
+                return
+    except (struct.error, UnicodeDecodeError) as error:
+        raise BadDataError("The list of a version's files is malformed.") from error
+    raise BadDataError(f"A version is over the limit of {limits.FILES:,} files.")
+
+
+def _check_names(names: list[str]) -> None:
+    """A signature does not make a name safe: each must stay inside the version's folder."""
+    folders = {str(folder) for name in names for folder in PurePosixPath(name).parents}
+    for name in names:
+        escapes = {"", ".", ".."} & set(name.split("/"))
+        too_long = len(name.encode()) > limits.FILE_NAME_BYTES
+        if escapes or too_long or name in folders or not name.isprintable():
+            raise BadDataError(f"A version may not hold a file named {name[:200]!r}. Rename it.")
+    if names != sorted(set(names)):
+        raise BadDataError("A version's files are repeated or out of order.")
+
+
+def _extents(file: File) -> list[tuple[int, int, Tensor | None]]:
+    if not file.header:
+        return [(0, file.size, None)]
+    start = HEADER_LENGTH.size + len(file.header)
+    try:
+        tensors = safetensors.parse_header(file.header, file.size - start)
+    except BadDataError as error:
+        raise not_safetensors(file.name, str(error)) from error
+    return [(start + tensor.offset, tensor.size, tensor) for tensor in tensors]
+
+
+def not_safetensors(name: str, fault: str) -> BadDataError:
+    return BadDataError(
+        f"{name} is not a valid safetensors file: {fault}. "
+        "Wait until it is written in full, or save it again."
+    )

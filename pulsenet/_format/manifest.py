@@ -1,0 +1,50 @@
+"""A manifest: a layout and the hash of each segment. Its own hash names a version's bytes."""
+
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+
+from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._format.hashing import HASH_BYTES, digest, nth_hash
+from pulsenet._format.layout import Layout, Segment, decode_layout
+
+_MAGIC, _FORMAT = b"pulseman", 1
+_HEADER = struct.Struct("<8sII")  # Magic, format, length of the layout.
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    layout: Layout
+    hashes: bytes
+
+    @cached_property
+    def state(self) -> bytes:
+        return digest(self.encode())
+
+    def hash_of(self, segment: Segment) -> bytes:
+        return nth_hash(self.hashes, segment.number)
+
+    def find(self, segment_hash: bytes) -> Segment | None:
+        number = self._numbers.get(segment_hash)
+        return None if number is None else self.layout.segments[number]
+
+    @cached_property
+    def _numbers(self) -> dict[bytes, int]:
+        return {self.hash_of(segment): segment.number for segment in self.layout.segments}
+
+    def encode(self) -> bytes:
+        layout = self.layout.encoded
+        return b"".join((_HEADER.pack(_MAGIC, _FORMAT, len(layout)), layout, self.hashes))
+
+
+def decode_manifest(data: bytes) -> Manifest:
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise BadDataError("A manifest is malformed.")
+    _, version, layout_length = _HEADER.unpack_from(data)
+    if version > _FORMAT:
+        raise NewerFormatError("A manifest")
+    end = _HEADER.size + layout_length
+    layout = decode_layout(data[_HEADER.size : end])
+    if len(data) - end != len(layout.segments) * HASH_BYTES:
+        raise BadDataError("A manifest has the wrong number of hashes.")
+    return Manifest(layout, data[end:])

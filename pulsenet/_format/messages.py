@@ -1,0 +1,57 @@
+"""Typed msgpack maps, for everything that is signed, sent or stored with named fields.
+
+A fleet is upgraded host by host. So every map carries the format's version, and a reader ignores
+a key that it does not know unless the map lists it under `requires`.
+"""
+
+from typing import Annotated, Any, TypeVar, cast
+
+import msgpack
+import msgspec
+
+from pulsenet._errors import BadDataError, NewerFormatError
+
+FORMAT = 1
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Subclasses declare their fields, which are checked when decoded."""
+
+
+class Tagged(Message, frozen=True, tag=str.lower):
+    """One of several messages that may arrive at a point, told apart by the key `type`."""
+
+
+class _Preamble(Message, frozen=True):
+    format: int
+    requires: tuple[str, ...] = ()
+
+
+M = TypeVar("M", bound=Message)
+
+
+def encode(message: Message) -> bytes:
+    fields = msgspec.to_builtins(message, builtin_types=(bytes,))
+    return cast(bytes, msgpack.packb({"format": FORMAT, **fields}))
+
+
+def decode(data: bytes, kind: type[M], what: str) -> M:
+    """`what` names the message in an error, as the subject of a sentence."""
+    return cast(M, decode_any(data, kind, what))
+
+
+def decode_any(data: bytes, kinds: Any, what: str) -> Any:
+    """As `decode`, for a union of tagged messages."""
+    try:
+        fields = msgpack.unpackb(data)
+        preamble = msgspec.convert(fields, _Preamble)
+        if preamble.format > FORMAT:
+            raise NewerFormatError(what)
+        message = msgspec.convert(fields, kinds, builtin_types=(bytes,))
+    except (ValueError, msgspec.ValidationError, msgpack.UnpackException) as error:
+        raise BadDataError(f"{what} is malformed ({error}).") from error
+    if not set(preamble.requires) <= set(message.__struct_fields__):
+        raise NewerFormatError(what)
+    return message

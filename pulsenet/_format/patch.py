@@ -1,0 +1,133 @@
+"""A patch: one payload for each changed segment, then an index that names both states.
+
+The index comes last so that a patch can be written as a stream. Payloads belong to `_codec`.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import zstandard
+from numpy.typing import ArrayLike, NDArray
+
+from pulsenet._errors import BadDataError
+from pulsenet._format import limits, messages
+from pulsenet._format.hashing import Hash
+from pulsenet._format.manifest import Manifest
+
+MAGIC = b"pulsepat"
+NO_BASE = -1
+CHECK_BYTES = 4  # Only locates local damage. The state hash is what proves a version.
+_INDEX_LENGTH = struct.Struct("<I")
+
+ReadAt = Callable[[int, int], bytes]
+
+
+class _Index(messages.Message, frozen=True):
+    base: Hash
+    target: Hash
+    sizes: bytes
+    checks: bytes
+    layout: bytes | None = None  # Absent if it is the base's.
+    shifts: bytes | None = None  # Absent if every segment's base has its own number.
+
+
+def encode_index(
+    base: Manifest, target: Manifest, bases: Sequence[int], sizes: Sequence[int]
+) -> bytes:
+    """What follows the payloads. A size of 0 means that the segment equals its base."""
+    changed = (segment for segment in target.layout.segments if sizes[segment.number])
+    shifts = np.asarray(bases, np.int64) - np.arange(len(bases))
+    old, new = base.layout.encoded, target.layout.encoded
+    index = _Index(
+        base=base.state,
+        target=target.state,
+        sizes=_pack_numbers(sizes),
+        checks=b"".join(target.hash_of(segment)[:CHECK_BYTES] for segment in changed),
+        layout=None if old == new else _compress(new, like=old),
+        shifts=_pack_numbers(shifts) if shifts.any() else None,
+    )
+    encoded = messages.encode(index)
+    return encoded + _INDEX_LENGTH.pack(len(encoded))
+
+
+class Patch:
+    """Holds the index in memory, and reads payloads when asked."""
+
+    def __init__(self, read_at: ReadAt, size: int) -> None:
+        end = size - _INDEX_LENGTH.size
+        _require(end > len(MAGIC) and read_at(0, len(MAGIC)) == MAGIC)
+        (length,) = _INDEX_LENGTH.unpack(read_at(end, _INDEX_LENGTH.size))
+        _require(length <= min(end, limits.MANIFEST_BYTES))
+        index = messages.decode(read_at(end - length, length), _Index, "A patch")
+
+        sizes = _unpack_numbers(index.sizes)
+        _require(((sizes >= 0) & (sizes <= limits.PAYLOAD_BYTES)).all())
+        _require(len(index.checks) == CHECK_BYTES * np.count_nonzero(sizes))
+        self._offsets = np.cumsum(np.append(len(MAGIC), sizes), dtype=np.int64)
+        _require(self._offsets[-1] == end - length)
+        self._checks = np.zeros((sizes.size, CHECK_BYTES), np.uint8)
+        self._checks[sizes > 0] = np.frombuffer(index.checks, np.uint8).reshape(-1, CHECK_BYTES)
+        self._shifts = None if index.shifts is None else _unpack_numbers(index.shifts)
+        _require(self._shifts is None or self._shifts.size == sizes.size)
+
+        self.base, self.target, self.segments = index.base, index.target, sizes.size
+        self._layout, self._read_at = index.layout, read_at
+
+    def layout_after(self, base_layout: bytes) -> bytes:
+        if self._layout is None:
+            return base_layout
+        return _decompress(self._layout, limits.MANIFEST_BYTES, like=base_layout)
+
+    def base_of(self, number: int) -> int:
+        _require(0 <= number < self.segments)
+        return number if self._shifts is None else number + int(self._shifts[number])
+
+    def changes(self, number: int) -> bool:
+        return bool(self._offsets[number + 1] > self._offsets[number])
+
+    def payload(self, number: int) -> bytes:
+        start, end = self._offsets[number : number + 2].tolist()
+        return self._read_at(start, end - start)
+
+    def check(self, number: int) -> bytes:
+        """How the hash of a changed segment starts."""
+        return bytes(self._checks[number])
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise BadDataError("A patch is malformed.")
+
+
+def _pack_numbers(numbers: ArrayLike) -> bytes:
+    planes = np.asarray(numbers, "<i4").view(np.uint8).reshape(-1, 4).T
+    return _compress(planes.tobytes())
+
+
+def _unpack_numbers(packed: bytes) -> NDArray[np.int32]:
+    planes = np.frombuffer(_decompress(packed, 4 * limits.SEGMENTS), np.uint8)
+    _require(planes.size % 4 == 0)
+    return planes.reshape(4, -1).T.flatten().view("<i4")
+
+
+def _dictionary(content: bytes) -> zstandard.ZstdCompressionDict:
+    return zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
+
+
+def _compress(data: bytes, like: bytes = b"") -> bytes:
+    # The window must reach back over all of `like`, where nearly every match lies.
+    window_log = min(max((len(like) + len(data)).bit_length(), 10), 27)
+    tuning = zstandard.ZstdCompressionParameters.from_level(
+        9, source_size=len(data), dict_size=len(like), window_log=window_log
+    )
+    compressor = zstandard.ZstdCompressor(dict_data=_dictionary(like), compression_params=tuning)
+    return compressor.compress(data)
+
+
+def _decompress(frame: bytes, limit: int, like: bytes = b"") -> bytes:
+    try:
+        _require(0 <= zstandard.frame_content_size(frame) <= limit)
+        return zstandard.ZstdDecompressor(_dictionary(like)).decompress(frame)
+    except zstandard.ZstdError as error:
+        raise BadDataError("A patch is malformed.") from error

@@ -1,0 +1,90 @@
+"""A record: the publisher's signed statement of one version, linked to the one before."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from pulsenet._errors import BadDataError, UsageError
+from pulsenet._format import limits, messages, signing
+from pulsenet._format.blob import Blob
+from pulsenet._format.hashing import Hash, digest
+from pulsenet._format.messages import Count
+
+Version = Annotated[int, Meta(ge=1, lt=2**62)]
+
+
+class Record(messages.Message, frozen=True, kw_only=True):
+    channel: signing.Key
+    version: Version
+    parent: Hash | None
+    time: Count  # Unix seconds, for people. No rule depends on it.
+    step: Count | None
+    labels: dict[str, str]
+    state: Hash
+    manifest: Blob
+    patch: Blob | None  # From the parent's state. Without one, a peer needs the anchor.
+    anchor: bool
+    dense_bytes: Count
+    patch_bytes: Count
+    total: Count
+    changed: Count
+    exact: bool = True
+
+    def __post_init__(self) -> None:
+        if self.manifest.size > limits.MANIFEST_BYTES:
+            raise ValueError("its manifest is over the limit")
+
+
+@dataclass(frozen=True)
+class Signed:
+    """A record whose signature holds, with the exact bytes that were signed."""
+
+    record: Record
+    encoded: bytes
+
+    @property
+    def version(self) -> int:
+        return self.record.version
+
+    @property
+    def id(self) -> bytes:
+        return digest(self.encoded[signing.SIGNATURE_BYTES :])
+
+    def follows(self, parent: "Signed") -> bool:
+        return self.version == parent.version + 1 and self.record.parent == parent.id
+
+
+def sign_record(secret: bytes, record: Record) -> Signed:
+    """Reads the result back, so that nothing is signed that a peer would refuse."""
+    encoded = signing.sign(secret, signing.Domain.RECORD, messages.encode(record))
+    return verify_record(record.channel, encoded)
+
+
+def verify_record(channel: bytes, encoded: bytes) -> Signed:
+    if len(encoded) > limits.RECORD_BYTES:
+        raise BadDataError(f"A record is over the limit of {limits.RECORD_BYTES:,} bytes.")
+    body = signing.verify(channel, signing.Domain.RECORD, encoded)
+    record = messages.decode(body, Record, "A record")
+    if record.channel != channel:
+        raise BadDataError("A record belongs to another channel.")
+    return Signed(record, encoded)
+
+
+def check_annotations(step: int | None, labels: Mapping[str, str]) -> None:
+    """Refuse what a record cannot hold, before any work is done."""
+    if step is not None and not 0 <= step < 2**62:
+        raise UsageError(f"The step must be a whole number from 0 to 2**62 - 1, not {step}.")
+    texts = [text for label in labels.items() for text in label]
+    if not all(labels) or not all(isinstance(text, str) for text in texts):
+        raise UsageError("A label needs a key that is not empty, and both must be strings.")
+    try:
+        size = sum(len(text.encode()) + 3 for text in texts)  # With msgpack's own bytes.
+    except UnicodeEncodeError as error:
+        raise UsageError("A label is not valid Unicode. Give it as UTF-8.") from error
+    if size > limits.LABEL_BYTES:
+        raise UsageError(
+            f"The labels take {size:,} bytes, over the limit of {limits.LABEL_BYTES:,}. "
+            "Put long text in a file of the checkpoint."
+        )

@@ -1,0 +1,76 @@
+"""The header of a safetensors file: eight bytes of length, then a JSON map of its tensors."""
+
+import math
+import struct
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from pulsenet._errors import BadDataError
+from pulsenet._format import dtypes
+from pulsenet._format.messages import Count
+
+SUFFIX = ".safetensors"
+HEADER_LENGTH = struct.Struct("<Q")
+_METADATA = "__metadata__"
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # From the end of the header.
+    size: int
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+    data_offsets: tuple[Count, Count]
+
+
+_read_map = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_read_entry = msgspec.json.Decoder(_Entry).decode
+
+
+def parse_header(header: bytes, data_size: int) -> list[Tensor]:
+    """List the tensors in file order. They must cover the `data_size` bytes exactly."""
+    try:
+        entries = _read_map(header)
+        entries.pop(_METADATA, None)
+        tensors = [_tensor(name, _read_entry(entry)) for name, entry in entries.items()]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadDataError(f"its header is malformed ({error})") from error
+
+    tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
+    end = 0
+    for tensor in tensors:
+        if tensor.offset != end:
+            raise BadDataError(f"tensor {tensor.name!r} overlaps another or follows a gap")
+        end += tensor.size
+    if end != data_size:
+        fault = "is truncated" if end > data_size else "has trailing bytes"
+        raise BadDataError(
+            f"it {fault}: the header describes {end:,} bytes of tensors, and it has {data_size:,}"
+        )
+    return tensors
+
+
+def _tensor(name: str, entry: _Entry) -> Tensor:
+    start, end = entry.data_offsets
+    if entry.dtype not in dtypes.BITS:
+        raise BadDataError(f"tensor {name!r} has the unknown dtype {entry.dtype!r}")
+    if math.prod(entry.shape) * dtypes.BITS[entry.dtype] != (end - start) * 8:
+        raise BadDataError(f"the offsets of tensor {name!r} do not fit its shape and dtype")
+    return Tensor(name, entry.dtype, entry.shape, start, end - start)
+
+
+def build_header(tensors: Iterable[Tensor]) -> bytes:
+    entries = {t.name: _Entry(t.dtype, t.shape, (t.offset, t.offset + t.size)) for t in tensors}
+    header = msgspec.json.encode({_METADATA: {"format": "pt"}, **entries})
+    return header + b" " * (-len(header) % 8)  # Readers map the tensors, so align them.
