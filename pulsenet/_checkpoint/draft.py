@@ -1,0 +1,68 @@
+"""A checkpoint folder being written. It counts only once every segment is in and hashed."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
+from pulsenet._disk import files
+from pulsenet._errors import BadDataError
+from pulsenet._format.hashing import digest
+from pulsenet._format.layout import Layout, Segment
+from pulsenet._format.manifest import Manifest
+
+
+class Made(NamedTuple):
+    hash: bytes
+    patched: bool  # If not, a reused file may hold these bytes already.
+
+
+Make = Callable[[Segment, memoryview], Made]  # Fills the buffer, or raises `BadDataError`.
+
+
+class Draft:
+    """Files that are already in the folder are written over, which is faster than new ones."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path, self.layout = path, layout
+        self._hashes = [b""] * len(layout.segments)
+        self._reused = {file.name for file in layout.files if (path / file.name).exists()}
+        for file in layout.files:
+            (path / file.name).parent.mkdir(parents=True, exist_ok=True)
+            with files.opened(path / file.name, os.O_WRONLY | os.O_CREAT) as descriptor:
+                os.ftruncate(descriptor, file.size)
+                files.write_at(descriptor, 0, file.prefix)
+
+    @property
+    def missing(self) -> list[Segment]:
+        return [segment for segment in self.layout.segments if not self._hashes[segment.number]]
+
+    def fill(self, make: Make, on_progress: OnProgress) -> None:
+        """Write each missing segment that can be made. The rest stay missing, for another try."""
+
+        def fill_one(segment: Segment) -> None:
+            buffer = scratch(segment.size)
+            try:
+                made = make(segment, buffer)
+            except BadDataError:
+                return
+            with files.opened(f"{self.path}/{segment.file}", os.O_RDWR) as descriptor:
+                if made.patched or not self._has(descriptor, segment, made.hash):
+                    files.write_at(descriptor, segment.offset, buffer)
+            self._hashes[segment.number] = made.hash
+
+        for_each(self.missing, fill_one, on_progress)
+
+    def finish(self, state: bytes) -> Manifest:
+        manifest = Manifest(self.layout, b"".join(self._hashes))
+        if manifest.state != state:
+            raise BadDataError(f"The rebuilt weights do not have the hash {state.hex()[:12]}.")
+        return manifest
+
+    def _has(self, descriptor: int, segment: Segment, segment_hash: bytes) -> bool:
+        if segment.file not in self._reused:
+            return False
+        present = scratch(segment.size, slot=1)
+        files.read_into(descriptor, segment.offset, present)
+        return digest(present) == segment_hash

@@ -1,0 +1,70 @@
+"""A folder that should hold exactly what a manifest says, and the checks of that."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
+from pulsenet._disk import files
+from pulsenet._errors import BadDataError
+from pulsenet._format.hashing import digest
+from pulsenet._format.layout import File, Segment
+from pulsenet._format.manifest import Manifest
+
+Stamps = dict[str, tuple[int, int, int]]
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    manifest: Manifest
+
+    def read(self, segment: Segment, buffer: memoryview) -> None:
+        """Does not hash, for callers that check what they make of the bytes."""
+        try:
+            with files.opened(f"{self.path}/{segment.file}") as descriptor:
+                files.read_into(descriptor, segment.offset, buffer)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+            raise BadDataError(f"{self.path / segment.file} is gone.") from error
+
+    def read_checked(self, segment: Segment, buffer: memoryview) -> bytes:
+        self.read(segment, buffer)
+        if digest(buffer) != self.manifest.hash_of(segment):
+            raise BadDataError(f"{self.path / segment.file} is damaged.")
+        return self.manifest.hash_of(segment)
+
+    def stamps(self) -> Stamps:
+        """Changes with any write to the folder, at the cost of one `stat` for each file."""
+        found = {}
+        for parent, _, names in os.walk(self.path):
+            for path in (Path(parent, name) for name in names):
+                try:
+                    status = path.lstat()
+                except FileNotFoundError:
+                    continue
+                stamp = status.st_size, status.st_ino, status.st_ctime_ns
+                found[str(path.relative_to(self.path))] = stamp
+        return found
+
+    def damaged_files(self, on_progress: OnProgress) -> list[str]:
+        """Hash every byte. A file that should not be there counts too."""
+        layout, stamps = self.manifest.layout, self.stamps()
+        damaged = stamps.keys() ^ {file.name for file in layout.files}
+        for file in layout.files:
+            if file.name in stamps and not self._framed(file, size=stamps[file.name][0]):
+                damaged.add(file.name)
+
+        def check(segment: Segment) -> None:
+            try:
+                self.read_checked(segment, scratch(segment.size))
+            except BadDataError:
+                damaged.add(segment.file)
+
+        for_each(layout.segments, check, on_progress)
+        return sorted(damaged)
+
+    def _framed(self, file: File, size: int) -> bool:
+        if size != file.size:
+            return False
+        with files.opened(self.path / file.name) as descriptor:
+            return os.pread(descriptor, len(file.prefix), 0) == file.prefix

@@ -1,0 +1,40 @@
+"""Write a checkpoint where a user asked for it: all of it, verified, or nothing."""
+
+import secrets
+import shutil
+from pathlib import Path
+
+from pulsenet._checkpoint.draft import Draft, Make
+from pulsenet._checkpoint.parallel import OnProgress
+from pulsenet._errors import PulsenetError
+from pulsenet._format.layout import Layout
+
+
+def check_vacant(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise PulsenetError(f"{path} already exists. Remove it, or name another place.")
+
+
+def write_checkpoint(
+    path: Path,
+    layout: Layout,
+    state: bytes,
+    make: Make,
+    on_progress: OnProgress,
+    *,
+    as_file: bool = False,
+) -> None:
+    # An empty folder is filled rather than replaced: it may be a mount point, or someone's cwd.
+    filling = path.is_dir()
+    unfinished = (path if filling else path.parent) / f".pulsenet-{secrets.token_hex(8)}"
+    try:
+        draft = Draft(unfinished, layout)
+        draft.fill(make, on_progress)
+        draft.finish(state)
+        if filling:
+            for entry in list(unfinished.iterdir()):
+                entry.rename(path / entry.name)
+        else:
+            (unfinished / layout.files[0].name if as_file else unfinished).rename(path)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)

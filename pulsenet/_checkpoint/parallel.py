@@ -1,0 +1,94 @@
+"""Run a function over segments on several cores, in bounded memory."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from pulsenet._format import limits
+from pulsenet._format.layout import Segment
+
+WORKERS = min(len(os.sched_getaffinity(0)), 8)  # Past that, memory is the limit on speed.
+
+OnProgress = Callable[[int, int], None]  # Bytes done and in all. It may raise, to stop the work.
+T = TypeVar("T")
+
+
+def unwatched(done: int, total: int) -> None:
+    """The `OnProgress` of work that nobody follows."""
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.buffers: dict[int, memoryview] = {}
+
+
+_per_thread = _PerThread()
+_pool: ThreadPoolExecutor
+
+
+def _start_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(WORKERS, "pulsenet")
+
+
+_start_pool()
+os.register_at_fork(after_in_child=_start_pool)  # A child has none of its parent's threads.
+
+
+def scratch(size: int, slot: int = 0) -> memoryview:
+    """This thread's buffer for one segment, valid until it next asks for the same slot."""
+    if slot not in _per_thread.buffers:
+        _per_thread.buffers[slot] = memoryview(bytearray(limits.SEGMENT_BYTES))
+    return _per_thread.buffers[slot][:size]
+
+
+def for_each(
+    segments: Sequence[Segment],
+    work: Callable[[Segment], T],
+    on_progress: OnProgress,
+    take: Callable[[T], object] = lambda _: None,
+) -> None:
+    """Call `work` in threads, and `take` here with each result in order.
+
+    However it ends, no call is still running afterwards.
+    """
+    done, total = 0, sum(segment.size for segment in segments)
+    running: deque[tuple[int, Future[list[T]]]] = deque()
+
+    def run(batch: list[Segment]) -> list[T]:
+        return [work(segment) for segment in batch]
+
+    def finish_oldest() -> None:
+        nonlocal done
+        size, future = running[0]
+        for result in future.result():
+            take(result)
+        running.popleft()
+        done += size
+        on_progress(done, total)
+
+    try:
+        for size, batch in _batches(segments):
+            running.append((size, _pool.submit(run, batch)))
+            if len(running) > WORKERS + 2:
+                finish_oldest()
+        while running:
+            finish_oldest()
+    finally:
+        wait([future for _, future in running if not future.cancel()])
+
+
+def _batches(segments: Sequence[Segment]) -> Iterator[tuple[int, list[Segment]]]:
+    """Group small segments, which would cost more to hand to a thread than to process."""
+    size, batch = 0, list[Segment]()
+    for segment in segments:
+        if size + segment.size > limits.SEGMENT_BYTES:
+            yield size, batch
+            size, batch = 0, []
+        size += segment.size
+        batch.append(segment)
+    if batch:
+        yield size, batch

@@ -1,0 +1,60 @@
+"""Carry segments from one state through any number of patches.
+
+Each segment moves alone: all of its patches are applied while it is in cache, and it is hashed
+once.
+"""
+
+from collections.abc import Callable, Sequence
+
+from pulsenet import _codec
+from pulsenet._checkpoint.draft import Made
+from pulsenet._errors import BadDataError
+from pulsenet._format.hashing import digest
+from pulsenet._format.layout import Segment, decode_layout
+from pulsenet._format.manifest import Manifest
+from pulsenet._format.patch import NO_BASE, Patch
+
+Read = Callable[[Segment, memoryview], object]
+
+
+class Replay:
+    def __init__(self, start: Manifest, read_start: Read, patches: Sequence[Patch]) -> None:
+        self.start, self._read_start, self._patches = start, read_start, patches
+        state, layout = start.state, start.layout.encoded
+        for patch in patches:
+            if patch.base != state:
+                raise BadDataError("A patch does not start from the state before it.")
+            state, layout = patch.target, patch.layout_after(layout)
+        self.state, self.layout = state, decode_layout(layout)
+
+    def origin(self, segment: Segment) -> Segment | None:
+        """The segment of the start that this one grows from, if any."""
+        return self._trace(segment)[0]
+
+    def make(self, segment: Segment, buffer: memoryview) -> Made:
+        origin, changes = self._trace(segment)
+        expected = b""
+        if origin:
+            self._read_start(origin, buffer)
+            expected = self.start.hash_of(origin)
+        for patch, number in changes:
+            _codec.decode(patch.payload(number), buffer)
+            expected = patch.check(number)
+        found = digest(buffer)
+        if not expected or not found.startswith(expected):
+            raise BadDataError(f"A segment of {segment.file} does not match its hash.")
+        return Made(found, patched=bool(changes))
+
+    def _trace(self, segment: Segment) -> tuple[Segment | None, list[tuple[Patch, int]]]:
+        number, changes = segment.number, []
+        for patch in reversed(self._patches):
+            base = patch.base_of(number)
+            if patch.changes(number):
+                changes.append((patch, number))
+            if base == NO_BASE:
+                return None, changes[::-1]
+            number = base
+        origins = self.start.layout.segments
+        if not 0 <= number < len(origins) or origins[number].size != segment.size:
+            raise BadDataError("A patch names a segment that its base does not have.")
+        return origins[number], changes[::-1]

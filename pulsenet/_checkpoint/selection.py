@@ -1,0 +1,119 @@
+"""Choose the files of a checkpoint that inference needs.
+
+The choice is an allow-list, so that no pickle, optimizer state or log is ever sent by accident.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from pulsenet._errors import PulsenetError
+from pulsenet._format import limits
+from pulsenet._format.safetensors import SUFFIX
+
+_WANTED = re.compile(
+    r".*\.(safetensors|json|jinja2?|txt|model(\.v\d+\w*)?|tiktoken|spm|bpe|vocab|codes|py|md)"
+    r"|(licen[cs]e|notice)"
+)
+_TRAINING_FILE = re.compile(
+    r"(optim(izer)?|scheduler(?!_config)|scaler|rng_state|random_states|trainer_state"
+    r"|training_args|zero_to_fp32|\w+_results|stdout|stderr|nohup)([._-].*)?"
+    r"|(.*[._-])?logs?([._-].*)?"
+)
+# Other checkpoints, logs, and the same weights in other formats.
+_TRAINING_FOLDER = re.compile(
+    r"(checkpoint|(global_)?step|epoch|iter)[-_]?\d+|checkpoints?|optim(izer)?([-_].*)?"
+    r"|runs|logs?|wandb|tensorboard|mlruns|completions|original|onnx|openvino|coreml|__pycache__"
+)
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})\.safetensors")
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".distcp")
+
+
+class Selection(NamedTuple):
+    files: dict[str, Path]  # By their names in the version.
+    left_out: list[str]
+
+
+def select(path: Path) -> Selection:
+    """Take one safetensors file, or a folder that holds a whole checkpoint."""
+    if not path.exists():
+        raise PulsenetError(f"{path} does not exist. Give a checkpoint folder or a {SUFFIX} file.")
+    if not path.is_dir():
+        if path.suffix != SUFFIX or not path.is_file():
+            raise PulsenetError(f"{path} is not a {SUFFIX} file. Give one, or a folder of them.")
+        return Selection({path.name: path}, [])
+
+    selection = Selection({}, [])
+    for entry, wanted in _walk(path):
+        name = entry.relative_to(path).as_posix()
+        if wanted:
+            selection.files[name] = entry
+        else:
+            selection.left_out.append(name + "/" * entry.is_dir())
+        if len(selection.files) > limits.FILES:
+            raise PulsenetError(
+                f"{path} is over the limit of {limits.FILES:,} files. "
+                "Give the folder of one checkpoint, or save it in larger shards."
+            )
+    if not any(name.endswith(SUFFIX) for name in selection.files):
+        raise PulsenetError(f"{path} has no {SUFFIX} file. {_way_in(selection.left_out)}")
+    _check_shards(path, selection.files)
+    return selection
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
+    for entry in sorted(folder.iterdir()):
+        name = entry.name.lower()
+        if name.startswith("."):
+            yield entry, False
+        elif entry.is_dir():
+            if entry.is_symlink() or _TRAINING_FOLDER.fullmatch(name):
+                yield entry, False
+            else:
+                yield from _walk(entry)
+        elif not _WANTED.fullmatch(name) or _TRAINING_FILE.fullmatch(name):
+            yield entry, False
+        elif entry.exists():
+            yield entry, entry.is_file()
+        else:
+            raise PulsenetError(f"{entry} links to a file that is gone. Restore or download it.")
+
+
+def _way_in(left_out: list[str]) -> str:
+    if weights := [name for name in left_out if name.endswith(_OTHER_WEIGHTS)]:
+        return f"{weights[0]} is in another format: save the model as safetensors."
+    if numbered := [name for name in left_out if re.search(r"\d/$", name)]:
+        return f"Give one checkpoint inside it, such as {numbered[-1]}."
+    return "Give the folder that the trainer saved the model in."
+
+
+def _check_shards(folder: Path, files: dict[str, Path]) -> None:
+    expected: set[str] = set()
+    for name, path in files.items():
+        if name.endswith(f"{SUFFIX}.index.json"):
+            expected |= {str(PurePosixPath(name).parent / shard) for shard in _indexed(path)}
+    # Shards' own names give their count, but some models number theirs loosely: an index wins.
+    counted = {shard.group("stem", "count") for shard in map(_SHARD.fullmatch, files) if shard}
+    for stem, count in () if expected else counted:
+        first = 0 if f"{stem}-00000-of-{count}{SUFFIX}" in files else 1
+        numbers = range(first, first + int(count))
+        expected |= {f"{stem}-{number:05}-of-{count}{SUFFIX}" for number in numbers}
+    if missing := sorted(expected - files.keys()):
+        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise PulsenetError(
+            f"{folder} lacks the shard {missing[0]}{others}. "
+            "Wait until the checkpoint is written in full, or save it again."
+        )
+
+
+def _indexed(index: Path) -> set[str]:
+    if index.stat().st_size > limits.HEADER_BYTES:
+        raise PulsenetError(f"{index} is over the limit of {limits.HEADER_BYTES:,} bytes.")
+    try:
+        return set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise PulsenetError(
+            f"{index} is not JSON with a weight_map. Save the checkpoint again."
+        ) from error

@@ -1,0 +1,71 @@
+"""A user's checkpoint, read through descriptors so that it may be moved or deleted meanwhile."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from pulsenet._disk import files
+from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format import limits
+from pulsenet._format.layout import File, Segment, layout_of, not_safetensors
+from pulsenet._format.safetensors import HEADER_LENGTH, SUFFIX
+
+
+@contextmanager
+def open_all(paths: Mapping[str, Path]) -> Iterator[dict[str, int]]:
+    files.allow_many_open_files()
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(files.opened(path)) for name, path in paths.items()}
+
+
+class Source:
+    def __init__(self, descriptors: Mapping[str, int]) -> None:
+        self._descriptors = descriptors
+        self._stamps = {name: self._stamp(name) for name in descriptors}
+        described, room = [], limits.HEADER_BYTES
+        for name, (size, _) in self._stamps.items():
+            header = self._header(name, size, room) if name.endswith(SUFFIX) else b""
+            described.append(File(name, size, header))
+            room -= len(header)
+        self.layout = layout_of(described)
+
+    def read(self, segment: Segment, buffer: memoryview) -> None:
+        try:
+            files.read_into(self._descriptors[segment.file], segment.offset, buffer)
+        except BadDataError as error:
+            raise _changed(segment.file) from error
+
+    def check_unchanged(self) -> None:
+        """Call it after the last read: a file written over meanwhile is a mix of two steps."""
+        for name, stamp in self._stamps.items():
+            if self._stamp(name) != stamp:
+                raise _changed(name)
+
+    def _stamp(self, name: str) -> tuple[int, int]:
+        status = os.fstat(self._descriptors[name])
+        return status.st_size, status.st_mtime_ns
+
+    def _header(self, name: str, size: int, room: int) -> bytes:
+        if size <= HEADER_LENGTH.size:
+            raise not_safetensors(name, f"it is truncated to {size} bytes")
+        start = files.read_at(self._descriptors[name], 0, HEADER_LENGTH.size + 1)
+        (length,) = HEADER_LENGTH.unpack_from(start)
+        if start.startswith(b"version h"):
+            raise BadDataError(f"{name} is only a Git LFS pointer. Run `git lfs pull` there.")
+        if not length or start[-1] not in b"{ \t\r\n":
+            raise not_safetensors(name, "it does not start with a header")
+        if length > room:
+            raise not_safetensors(
+                name, f"its header passes the limit of {limits.HEADER_BYTES:,} bytes for all files"
+            )
+        if length > size - HEADER_LENGTH.size:
+            raise not_safetensors(name, "it is truncated inside its header")
+        return files.read_at(self._descriptors[name], HEADER_LENGTH.size, length)
+
+
+def _changed(name: str) -> PulsenetError:
+    return PulsenetError(
+        f"{name} changed while it was read, so nothing was made of it. "
+        "Try again once it is written in full."
+    )
