@@ -1,0 +1,50 @@
+"""A node's state, and the reason and remedy that go with it."""
+
+from dataclasses import dataclass
+
+from pulsenet._format.wire import State
+
+GRACE_SECONDS = 10  # News of a version may outrun its data, and that is no fault.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    is_trainer: bool
+    head: int | None
+    version: int | None
+    damaged: bool = False
+    fault: str | None = None  # An error on this host, or a fork.
+    idle_seconds: float = 0  # Since it last found no way forward.
+    neighbours: int = 0
+    dial_error: str | None = None
+
+
+def condition(facts: Facts) -> tuple[State, str | None]:
+    alone = None if facts.neighbours or facts.is_trainer else _no_neighbour(facts.dial_error)
+    if facts.fault:
+        return "stuck", facts.fault
+    if facts.head is None:
+        return "waiting", alone or "Nothing is published yet. Run `pulsenet publish` on the trainer."
+    if facts.version == facts.head and not facts.damaged:
+        return "current", alone
+    if facts.idle_seconds >= GRACE_SECONDS:
+        trouble = f"Version {facts.version} is damaged here. " if facts.damaged else ""
+        return "stuck", trouble + (alone or _not_offered(facts.head))
+    if facts.damaged:
+        return "repairing", f"Version {facts.version} was damaged on disk, and is being rebuilt."
+    return "syncing", alone
+
+
+def _no_neighbour(dial_error: str | None) -> str:
+    cause = f" ({dial_error})" if dial_error else ""
+    return (
+        f"No other node is in touch{cause}. Check that the trainer runs and that its port is "
+        "open, or give a member's address with --peer."
+    )
+
+
+def _not_offered(head: int) -> str:
+    return (
+        f"No node in touch has what version {head} needs. Start one that has it, such as the "
+        "trainer, or give its address with --peer."
+    )

@@ -1,0 +1,73 @@
+"""A folder of blob files, at most one for each version, each named by its version and root."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from pulsenet._disk import blobfile, files
+from pulsenet._disk.blobfile import BlobFile
+from pulsenet._errors import BadDataError
+from pulsenet._format.blob import Blob
+
+_NAME = re.compile(r"(?P<version>\d+)-(?P<root>[0-9a-f]{64})(?P<part>\.part)?")
+
+
+class Blobs:
+    def __init__(self, folder: Path, on_loss: Callable[[Path], None]) -> None:
+        self.folder, self._on_loss = folder, on_loss
+        folder.mkdir(exist_ok=True)
+        files.remove_temporaries(folder)
+
+    def roots(self) -> dict[int, bytes]:
+        names = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.iterdir()))
+        return {int(n["version"]): bytes.fromhex(n["root"]) for n in names if not n["part"]}
+
+    def open(self, version: int, root: bytes, *, verify: bool = True) -> BlobFile | None:
+        """None unless it is held. A damaged one is removed."""
+        path = self._path(version, root)
+        try:
+            file = BlobFile(path)
+            if file.blob.root == root and not (verify and file.bad_chunks()):
+                return file
+        except FileNotFoundError:
+            return None
+        except BadDataError:
+            pass
+        self.discard(path)
+        return None
+
+    def discard(self, damaged: Path) -> None:
+        """Keep it as an unfinished download, so that only its bad chunks are fetched again."""
+        with suppress(FileNotFoundError):
+            damaged.replace(damaged.with_suffix(".part"))
+        self._on_loss(damaged)
+
+    def temporary(self) -> AbstractContextManager[Path]:
+        return files.temporary(self.folder)
+
+    def add(self, version: int, blob: Blob, sealed: Path) -> None:
+        path = self._path(version, blob.root)
+        files.commit(sealed, path)
+        for other in self.folder.glob(f"{version:012}-*"):
+            if other != path:
+                other.unlink(missing_ok=True)
+
+    def put(self, version: int, data: bytes, chunk_size: int | None = None) -> Blob:
+        with self.temporary() as path:
+            path.write_bytes(data)
+            blob = blobfile.seal(path, chunk_size)
+            self.add(version, blob, path)
+        return blob
+
+    def begin(self, version: int, blob: Blob, hashes: bytes) -> BlobFile:
+        """Start a download, or go on with one. `add` ends it."""
+        return BlobFile.begin(self._path(version, blob.root).with_suffix(".part"), blob, hashes)
+
+    def keep(self, wanted: Callable[[int], bool]) -> None:
+        for path in self.folder.iterdir():
+            if (name := _NAME.fullmatch(path.name)) and not wanted(int(name["version"])):
+                path.unlink(missing_ok=True)
+
+    def _path(self, version: int, root: bytes) -> Path:
+        return self.folder / f"{version:012}-{root.hex()}"

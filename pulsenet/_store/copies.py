@@ -1,0 +1,117 @@
+"""The weights folder: working copies of versions, and the link `current`.
+
+A copy is a cache of the store. Its path is never used again, and while it is leased it is never
+touched. The newest retired copy is kept, and its files become the next draft.
+"""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pulsenet._checkpoint.draft import Draft
+from pulsenet._disk import files, lease
+from pulsenet._format.layout import Layout
+from pulsenet._store import reuse
+
+CURRENT = "current"
+_COPY = re.compile(r"v(?P<version>\d+)-[0-9a-f]{8}")
+
+
+class Copies:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._may_reuse = reuse.sees_all_readers(folder)
+        for unfinished in folder.glob(".pulsenet-*"):
+            _remove(unfinished)
+
+    def newest(self, version: int) -> Path | None:
+        """The copy of a version that was last in use, if any is left."""
+        link = self.folder / CURRENT
+        linked = self.folder / link.readlink() if link.is_symlink() else None
+        found = [path for path in self._copies() if _version(path) == version]
+        return linked if linked in found else next(iter(found), None)
+
+    def draft(self, layout: Layout, sparing: Path | None) -> Draft:
+        """`sparing` is the copy in use. The draft ends with `settle` or `abandon`."""
+        path = self._hidden()
+        path.mkdir()
+        try:
+            for copy in self._retired(sparing):
+                with self._taken(copy) as spare:
+                    if spare:
+                        self._move_unused(spare, path, layout)
+                        break
+            return Draft(path, layout)
+        except BaseException:
+            _remove(path)
+            raise
+
+    def settle(self, draft: Draft, version: int) -> Path:
+        return draft.path.rename(self.folder / f"v{version}-{secrets.token_hex(4)}")
+
+    def abandon(self, draft: Draft) -> None:
+        _remove(draft.path)
+
+    def point_at(self, copy: Path | None) -> None:
+        if copy is None:
+            (self.folder / CURRENT).unlink(missing_ok=True)
+            return
+        with files.temporary(self.folder) as link:
+            link.symlink_to(copy.name)
+            link.replace(self.folder / CURRENT)
+
+    def sweep(self, sparing: Path | None) -> None:
+        """Remove the retired copies that nobody holds, but for the newest."""
+        for copy in self._retired(sparing)[1:]:
+            with self._taken(copy):
+                pass
+
+    def _copies(self) -> list[Path]:
+        found = (path for path in self.folder.iterdir() if _COPY.fullmatch(path.name))
+        return sorted(found, key=lambda path: (_version(path), path), reverse=True)
+
+    def _retired(self, sparing: Path | None) -> list[Path]:
+        return [path for path in self._copies() if path != sparing]
+
+    @contextmanager
+    def _taken(self, copy: Path) -> Iterator[Path | None]:
+        """Unless it is leased, move a copy out of sight, and afterwards remove it."""
+        claim = lease.claim(copy)
+        if claim is None:
+            yield None
+            return
+        try:
+            hidden = copy.rename(self._hidden())
+        finally:
+            os.close(claim)
+        try:
+            yield hidden
+        finally:
+            _remove(hidden)
+
+    def _move_unused(self, spare: Path, draft: Path, layout: Layout) -> None:
+        # The files move to a new folder, since a process may still have the old one open.
+        for file in layout.files if self._may_reuse else ():
+            old, new = spare / file.name, draft / file.name
+            if old.resolve() == old and old.is_file():  # No link may lead us out of the folder.
+                new.parent.mkdir(parents=True, exist_ok=True)
+                old.rename(new)
+                if not reuse.is_unused(new):
+                    new.unlink()
+
+    def _hidden(self) -> Path:
+        return self.folder / f".pulsenet-{secrets.token_hex(8)}"
+
+
+def _version(copy: Path) -> int:
+    return int(copy.name[1:].partition("-")[0])
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,144 @@
+"""A node's data folder: who the node is, where it had got to, and that only one node uses it."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pulsenet._disk import files, lease
+from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
+from pulsenet._format import invitation, limits, messages, signing
+from pulsenet._format.ticket import Ticket
+from pulsenet._store.copies import CURRENT
+
+_IDENTITY, _POSITION = "identity", "position"
+
+
+class Identity(messages.Message, frozen=True):
+    """All of a node's secrets."""
+
+    peer_secret: signing.Key  # Its libp2p identity.
+    ticket: Ticket
+    channel_secret: signing.Key | None = None  # Only the publisher has it.
+
+
+class _Position(messages.Message, frozen=True):
+    version: messages.Count
+
+
+def default_name() -> str:
+    return socket.gethostname()[: limits.NAME_LENGTH] or "node"
+
+
+def check_free(folder: Path, kind: str) -> None:
+    if folder.exists():
+        os.close(_claim(folder, kind))
+
+
+@contextmanager
+def occupy(folder: Path, kind: str, mode: int) -> Iterator[None]:
+    folder.mkdir(mode, parents=True, exist_ok=True)
+    claim = _claim(folder, kind)
+    try:
+        yield
+    finally:
+        os.close(claim)
+
+
+def _claim(folder: Path, kind: str) -> int:
+    claim = lease.claim(folder)
+    if claim is None:
+        raise PulsenetError(
+            f"Another node is already running in {folder}. "
+            f"Stop it, or give this one its own folder with --{kind}-dir."
+        )
+    return claim
+
+
+def check_weights_folder(weights: Path, data: Path) -> None:
+    if data.is_relative_to(weights) or weights.is_relative_to(data / "store"):
+        raise UsageError(
+            "The weights folder is shared with engines, so it cannot hold the data folder or lie "
+            "in its store. Give --weights-dir a folder of its own."
+        )
+    if (weights / CURRENT).exists() and not (weights / CURRENT).is_symlink():
+        raise PulsenetError(
+            f"{weights / CURRENT} is in the way of the link to the current version. "
+            "Move it, or give another --weights-dir."
+        )
+    check_free(weights, "weights")
+
+
+def trainer_identity(folder: Path) -> Identity:
+    """The stored identity, or a new channel. Writes nothing."""
+    identity = _read_identity(folder)
+    if identity is None:
+        secret = signing.new_secret()
+        ticket = Ticket(invitation.invite(secret, "trainer"), ())
+        return Identity(signing.new_secret(), ticket, secret)
+    if identity.channel_secret is None:
+        raise PulsenetError(
+            f"{folder} belongs to a peer, which cannot publish. "
+            "Start it with `pulsenet join`, or give the trainer another --data-dir."
+        )
+    return identity
+
+
+def peer_identity(folder: Path, ticket: Ticket | None) -> Identity:
+    """The stored identity with the newest ticket, or a new one. Writes nothing."""
+    identity = _read_identity(folder)
+    if identity is None:
+        if ticket is None:
+            raise UsageError(
+                "The first join needs a ticket. Run `pulsenet invite` on the trainer, and give "
+                "what it prints as an argument, with --ticket-file, or in PULSENET_TICKET."
+            )
+        return Identity(signing.new_secret(), ticket)
+    if identity.channel_secret is not None:
+        raise PulsenetError(
+            f"{folder} belongs to a trainer. "
+            "Start it with `pulsenet serve`, or give the peer another --data-dir."
+        )
+    if ticket and ticket.membership.channel != identity.ticket.membership.channel:
+        raise PulsenetError(
+            f"The ticket is for another channel than the one that {folder} follows. "
+            "Give the new channel its own --data-dir."
+        )
+    return Identity(identity.peer_secret, ticket or identity.ticket)
+
+
+def save_identity(folder: Path, identity: Identity) -> None:
+    files.remove_temporaries(folder)
+    if _read_identity(folder) != identity:
+        files.write_file(folder / _IDENTITY, messages.encode(identity), mode=0o600)
+        files.sync(folder.parent)
+
+
+def _read_identity(folder: Path) -> Identity | None:
+    path = folder / _IDENTITY
+    try:
+        return messages.decode(path.read_bytes(), Identity, str(path))
+    except FileNotFoundError:
+        if not (folder / "store").exists():
+            return None
+    except NewerFormatError:
+        raise
+    except BadDataError:
+        pass
+    raise PulsenetError(
+        f"{path}, which holds this node's keys, is damaged or gone. "
+        "Restore it from a backup, or start again with another --data-dir."
+    )
+
+
+def read_position(folder: Path) -> int:
+    """The last version handed out, or 0. It outlives a weights folder on tmpfs."""
+    try:
+        return messages.decode((folder / _POSITION).read_bytes(), _Position, "A position").version
+    except (FileNotFoundError, BadDataError):
+        return 0
+
+
+def save_position(folder: Path, version: int) -> None:
+    files.write_file(folder / _POSITION, messages.encode(_Position(version)))

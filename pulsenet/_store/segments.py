@@ -1,0 +1,70 @@
+"""Packed segments, each in a file named by the hash of its plain bytes. Anchors are made of them."""
+
+from collections.abc import Callable, Iterable, Set
+from pathlib import Path
+
+from pulsenet import _codec
+from pulsenet._checkpoint.parallel import scratch
+from pulsenet._disk import files
+from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._format import limits
+from pulsenet._format.hashing import HASH_BYTES, digest
+
+
+def unpack(payload: bytes, segment_hash: bytes, buffer: memoryview) -> None:
+    # A payload that leans on a base could otherwise pass, on what the buffer last held.
+    if not _codec.stands_alone(payload):
+        raise BadDataError("A segment is not packed on its own.")
+    _codec.decode(payload, buffer)
+    if digest(buffer) != segment_hash:
+        raise BadDataError("A segment does not match its hash.")
+
+
+class Segments:
+    def __init__(self, folder: Path, on_loss: Callable[[Path], None]) -> None:
+        self._folder, self._on_loss = folder, on_loss
+        folder.mkdir(exist_ok=True)
+        files.remove_temporaries(folder)
+
+    def hashes(self) -> set[bytes]:
+        names = (path.name for path in self._folder.iterdir())
+        return {bytes.fromhex(n) for n in names if len(n) == 2 * HASH_BYTES and _is_hex(n)}
+
+    def read(self, segment_hash: bytes, buffer: memoryview) -> bytes | None:
+        """Fill the buffer and return the payload, or None. A damaged one is removed."""
+        path = self._path(segment_hash)
+        try:
+            with path.open("rb") as file:
+                payload = file.read(min(path.stat().st_size, limits.PAYLOAD_BYTES + 1))
+            unpack(payload, segment_hash, buffer)
+        except FileNotFoundError:
+            return None
+        except (BadDataError, NewerFormatError):
+            path.unlink(missing_ok=True)
+            self._on_loss(path)
+            return None
+        return payload
+
+    def put(self, segment_hash: bytes, payload: bytes) -> None:
+        """Not durable until `sync`: one wait for many files is far cheaper."""
+        files.write_file(self._path(segment_hash), payload, durable=False)
+
+    def put_checked(self, segment_hash: bytes, size: int, payload: bytes) -> None:
+        unpack(payload, segment_hash, scratch(size))
+        self.put(segment_hash, payload)
+
+    def sync(self, hashes: Iterable[bytes]) -> None:
+        for segment_hash in hashes:
+            files.sync(self._path(segment_hash))
+        files.sync(self._folder)
+
+    def keep(self, wanted: Set[bytes]) -> None:
+        for segment_hash in self.hashes() - wanted:
+            self._path(segment_hash).unlink(missing_ok=True)
+
+    def _path(self, segment_hash: bytes) -> Path:
+        return self._folder / segment_hash.hex()
+
+
+def _is_hex(name: str) -> bool:
+    return not name.strip("0123456789abcdef")

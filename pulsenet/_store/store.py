@@ -1,0 +1,162 @@
+"""The durable part of a node: records, patches, manifests and anchors.
+
+An anchor is a manifest in `anchors/` whose segments are in `segments/`. The manifest is written
+last. Whatever is found damaged is dropped, and counted in `losses`.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pulsenet import _codec
+from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
+from pulsenet._checkpoint.replay import Read
+from pulsenet._disk import files
+from pulsenet._disk.blobfile import BlobFile
+from pulsenet._errors import BadDataError
+from pulsenet._format.hashing import digest
+from pulsenet._format.layout import Layout, Segment
+from pulsenet._format.manifest import Manifest, decode_manifest
+from pulsenet._format.patch import Patch
+from pulsenet._format.record import Record
+from pulsenet._rules.anchoring import ANCHORS_KEPT
+from pulsenet._store.blobs import Blobs
+from pulsenet._store.chain import Chain
+from pulsenet._store.segments import Segments
+
+log = logging.getLogger("pulsenet.store")
+
+
+class Store:
+    def __init__(self, folder: Path, channel: bytes) -> None:
+        folder.mkdir(exist_ok=True)
+        self.losses = 0
+        self.chain = Chain(folder / "records", channel)
+        self.patches = Blobs(folder / "patches", self._note_loss)
+        self.manifests = Blobs(folder / "manifests", self._note_loss)
+        self.anchors = Blobs(folder / "anchors", self._note_loss)
+        self.segments = Segments(folder / "segments", self._note_loss)
+        files.sync(folder)
+        files.sync(folder.parent)
+        self.drop_unsigned()
+
+    def manifest(self, record: Record) -> Manifest | None:
+        for blobs in self.manifests, self.anchors:
+            if file := blobs.open(record.version, record.manifest.root):
+                manifest = _decoded(file)
+                if manifest.state != record.state:
+                    raise BadDataError(f"Version {record.version} names two different manifests.")
+                return manifest
+        return None
+
+    def put_manifest(self, record: Record, manifest: Manifest) -> None:
+        self.manifests.put(record.version, manifest.encode(), record.manifest.chunk_size)
+
+    def patch(self, record: Record) -> Patch | None:
+        file = record.patch and self.patches.open(record.version, record.patch.root)
+        return Patch(file.read_at, file.blob.size) if file else None
+
+    def read_blob(
+        self, version: int, root: bytes, part: Callable[[BlobFile], bytes]
+    ) -> bytes | None:
+        """A part of whichever blob has this root, for a neighbour. `part` checks what it reads."""
+        for blobs in self.patches, self.anchors, self.manifests:
+            if file := blobs.open(version, root, verify=False):
+                try:
+                    return part(file)
+                except BadDataError:
+                    blobs.discard(file.path)
+                except FileNotFoundError:  # It was collected just now.
+                    pass
+        return None
+
+    def segment_reader(self, manifest: Manifest) -> Read:
+        def read(segment: Segment, buffer: memoryview) -> None:
+            if self.segments.read(manifest.hash_of(segment), buffer) is None:
+                raise BadDataError(f"The store lacks a segment of {segment.file}.")
+
+        return read
+
+    def pack(self, layout: Layout, read: Read, on_progress: OnProgress) -> tuple[Manifest, int]:
+        """Store every segment of a state. Returns its manifest, and the packed size."""
+
+        def pack_one(segment: Segment) -> tuple[bytes, int]:
+            plain = scratch(segment.size)
+            read(segment, plain)
+            segment_hash = digest(plain)
+            payload = self.segments.read(segment_hash, scratch(segment.size, slot=1))
+            if payload is None:
+                payload = _codec.pack(plain, segment.dtype)
+                self.segments.put(segment_hash, payload)
+            return segment_hash, len(payload)
+
+        packed: list[tuple[bytes, int]] = []
+        for_each(layout.segments, pack_one, on_progress, packed.append)
+        manifest = Manifest(layout, b"".join(segment_hash for segment_hash, _ in packed))
+        return manifest, sum(dict(packed).values())
+
+    def is_whole(self, manifest: Manifest) -> bool:
+        return _hashes(manifest) <= self.segments.hashes()
+
+    def add_anchor(self, version: int, manifest: Manifest, chunk_size: int | None = None) -> None:
+        self.segments.sync(_hashes(manifest))
+        self.anchors.put(version, manifest.encode(), chunk_size)
+
+    def whole_anchors(self) -> dict[int, Manifest]:
+        return {v: manifest for v, manifest in self._anchors() if self.is_whole(manifest)}
+
+    def drop_unsigned(self) -> None:
+        """Remove what a publish left behind when it stopped short of its record."""
+        for blobs in self.patches, self.manifests, self.anchors:
+            blobs.keep(lambda version: version <= self.chain.highest)
+
+    def collect(self, current: int) -> None:
+        """Keep the newest anchors and the patches since. One of them must lead to `current`."""
+        anchors = dict(sorted(self.whole_anchors().items())[-ANCHORS_KEPT:])
+        if not anchors:
+            return
+        self.anchors.keep(lambda version: version in anchors)
+        self.patches.keep(lambda version: version >= min(anchors))
+        self.manifests.keep(lambda version: version >= current)
+        wanted = [*anchors.values(), *(m for v, m in self._all(self.manifests) if v > current)]
+        self.segments.keep(set().union(*map(_hashes, wanted)))
+
+    def damage(self, on_progress: OnProgress) -> list[str]:
+        """Read everything again, and name what is damaged."""
+        found = [f"the record of version {version}" for version in self.chain.damaged()]
+        kinds = {"patch": self.patches, "manifest": self.manifests, "anchor": self.anchors}
+        for kind, blobs in kinds.items():
+            for version, root in sorted(blobs.roots().items()):
+                if not blobs.open(version, root):
+                    found.append(f"the {kind} of version {version}")
+        for version, manifest in self._anchors():
+            read = self.segment_reader(manifest)
+            try:
+                for_each(manifest.layout.segments, _into_scratch(read), on_progress)
+            except BadDataError:
+                found.append(f"the anchor of version {version}")
+        return found
+
+    def _anchors(self) -> Iterator[tuple[int, Manifest]]:
+        return self._all(self.anchors)
+
+    def _all(self, blobs: Blobs) -> Iterator[tuple[int, Manifest]]:
+        for version, root in sorted(blobs.roots().items()):
+            if file := blobs.open(version, root):
+                yield version, _decoded(file)
+
+    def _note_loss(self, path: Path) -> None:
+        log.warning("%s was damaged, and is dropped.", path)
+        self.losses += 1
+
+
+def _decoded(file: BlobFile) -> Manifest:
+    return decode_manifest(file.read_at(0, file.blob.size))
+
+
+def _hashes(manifest: Manifest) -> set[bytes]:
+    return set(map(manifest.hash_of, manifest.layout.segments))
+
+
+def _into_scratch(read: Read) -> Callable[[Segment], object]:
+    return lambda segment: read(segment, scratch(segment.size))
