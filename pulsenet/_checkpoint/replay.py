@@ -27,9 +27,9 @@ class Replay:
             state, layout = patch.target, patch.layout_after(layout)
         self.state, self.layout = state, decode_layout(layout)
 
-    def origin(self, segment: Segment) -> Segment | None:
-        """The segment of the start that this one grows from, if any."""
-        return self._trace(segment)[0]
+    def origins(self, segments: Sequence[Segment]) -> list[Segment]:
+        """The segments of the start that these grow from."""
+        return [origin for origin, _ in map(self._trace, segments) if origin]
 
     def make(self, segment: Segment, buffer: memoryview) -> Made:
         origin, changes = self._trace(segment)

@@ -95,6 +95,10 @@ class Publish(Tagged, frozen=True):
     labels: dict[str, str]
 
 
+class Publication(Tagged, frozen=True):
+    record: Record
+
+
 class Wait(Tagged, frozen=True):
     version: Count | None
     fleet: float | None
@@ -104,9 +108,7 @@ class Wait(Tagged, frozen=True):
 
 
 class Reached(Tagged, frozen=True):
-    """The result of `Publish` and `Wait`."""
-
-    record: Record
+    version: int
 
 
 class Locate(Tagged, frozen=True):
@@ -114,7 +116,7 @@ class Locate(Tagged, frozen=True):
 
     version: Count | None
     timeout: float | None
-    with_manifest: bool = False
+    patient: bool  # Whether to wait even when the node has nothing on the way.
     damaged: str | None = None  # A folder in which the client found damage.
 
 
@@ -135,6 +137,15 @@ class Log(Tagged, frozen=True):
     records: list[Record]
 
 
+class Lookup(Tagged, frozen=True):
+    version: Count
+
+
+class Found(Tagged, frozen=True):
+    record: Record
+    superseded: bool
+
+
 class Verify(Tagged, frozen=True):
     repair: bool
 
@@ -144,4 +155,4 @@ class Verified(Tagged, frozen=True):
     remaining: list[str]
 
 
-Request = GetStatus | Invite | Publish | Wait | Locate | GetLog | Verify
+Request = GetStatus | Invite | Publish | Wait | Locate | GetLog | Lookup | Verify

@@ -12,6 +12,7 @@ MANIFEST_BYTES = 192 << 20  # Room for all of the above at once.
 
 CHUNK_LIST_BYTES = 16 << 20  # The hashes of a 2 TiB patch.
 MESSAGE_BYTES = 256 << 10  # Any other message between peers, chunks and segments aside.
+REQUEST_BYTES = 4 << 10
 RECORD_BYTES = 8 << 10
 LABEL_BYTES = 4 << 10
 NAME_LENGTH = 64

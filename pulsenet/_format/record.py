@@ -1,8 +1,10 @@
 """A record: the publisher's signed statement of one version, linked to the one before."""
 
+import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, SupportsIndex
 
 from msgspec import Meta
 
@@ -72,10 +74,15 @@ def verify_record(channel: bytes, encoded: bytes) -> Signed:
     return Signed(record, encoded)
 
 
-def check_annotations(step: int | None, labels: Mapping[str, str]) -> None:
-    """Refuse what a record cannot hold, before any work is done."""
-    if step is not None and not 0 <= step < 2**62:
-        raise UsageError(f"The step must be a whole number from 0 to 2**62 - 1, not {step}.")
+def check_version(version: SupportsIndex) -> int:
+    return _whole_number(version, "A version", lowest=1)
+
+
+def check_step(step: SupportsIndex | None) -> int | None:
+    return None if step is None else _whole_number(step, "A step", lowest=0)
+
+
+def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
     texts = [text for label in labels.items() for text in label]
     if not all(labels) or not all(isinstance(text, str) for text in texts):
         raise UsageError("A label needs a key that is not empty, and both must be strings.")
@@ -88,3 +95,12 @@ def check_annotations(step: int | None, labels: Mapping[str, str]) -> None:
             f"The labels take {size:,} bytes, over the limit of {limits.LABEL_BYTES:,}. "
             "Put long text in a file of the checkpoint."
         )
+    return {str(key): str(value) for key, value in labels.items()}
+
+
+def _whole_number(value: SupportsIndex, what: str, lowest: int) -> int:
+    """Takes numpy's and torch's integers too."""
+    with suppress(TypeError):
+        if lowest <= (number := operator.index(value)) < 2**62:
+            return number
+    raise UsageError(f"{what} is a whole number from {lowest} to 2**62 - 1, not {value!r}.")

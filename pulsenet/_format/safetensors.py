@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -13,7 +13,7 @@ from pulsenet._format.messages import Count
 
 SUFFIX = ".safetensors"
 HEADER_LENGTH = struct.Struct("<Q")
-_METADATA = "__metadata__"
+METADATA = "__metadata__"
 
 
 class Tensor(NamedTuple):
@@ -42,7 +42,7 @@ def parse_header(header: bytes, data_size: int) -> list[Tensor]:
     """List the tensors in file order. They must cover the `data_size` bytes exactly."""
     try:
         entries = _read_map(header)
-        entries.pop(_METADATA, None)
+        entries.pop(METADATA, None)
         tensors = [_tensor(name, _read_entry(entry)) for name, entry in entries.items()]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadDataError(f"its header is malformed ({error})") from error
@@ -70,7 +70,15 @@ def _tensor(name: str, entry: _Entry) -> Tensor:
     return Tensor(name, entry.dtype, entry.shape, start, end - start)
 
 
-def build_header(tensors: Iterable[Tensor]) -> bytes:
+def metadata(header: bytes) -> dict[str, str]:
+    try:
+        return msgspec.json.decode(_read_map(header)[METADATA], type=dict[str, str])
+    except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
+        return {}
+
+
+def build_header(tensors: Iterable[Tensor], ties: Mapping[str, str]) -> bytes:
+    """`ties` maps names left out to names saved, as safetensors' own `save_model` does."""
     entries = {t.name: _Entry(t.dtype, t.shape, (t.offset, t.offset + t.size)) for t in tensors}
-    header = msgspec.json.encode({_METADATA: {"format": "pt"}, **entries})
+    header = msgspec.json.encode({METADATA: {**ties, "format": "pt"}, **entries})
     return header + b" " * (-len(header) % 8)  # Readers map the tensors, so align them.

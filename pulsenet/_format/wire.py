@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from pulsenet._format import limits
 from pulsenet._format.hashing import Hash
 from pulsenet._format.invitation import Name
 from pulsenet._format.messages import Count, Message, Tagged
@@ -85,7 +84,6 @@ class GetChunk(Tagged, frozen=True):
 
 class GetSegment(Tagged, frozen=True):
     hash: Hash
-    size: Annotated[int, Meta(ge=1, le=limits.SEGMENT_BYTES)]
 
 
 Request = GetRecords | GetChunkList | GetChunk | GetSegment

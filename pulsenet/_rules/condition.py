@@ -24,7 +24,10 @@ def condition(facts: Facts) -> tuple[State, str | None]:
     if facts.fault:
         return "stuck", facts.fault
     if facts.head is None:
-        return "waiting", alone or "Nothing is published yet. Run `pulsenet publish` on the trainer."
+        return (
+            "waiting",
+            alone or "Nothing is published yet. Run `pulsenet publish` on the trainer.",
+        )
     if facts.version == facts.head and not facts.damaged:
         return "current", alone
     if facts.idle_seconds >= GRACE_SECONDS:

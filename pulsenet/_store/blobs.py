@@ -46,12 +46,13 @@ class Blobs:
     def temporary(self) -> AbstractContextManager[Path]:
         return files.temporary(self.folder)
 
-    def add(self, version: int, blob: Blob, sealed: Path) -> None:
+    def add(self, version: int, blob: Blob, sealed: Path) -> Path:
         path = self._path(version, blob.root)
         files.commit(sealed, path)
         for other in self.folder.glob(f"{version:012}-*"):
             if other != path:
                 other.unlink(missing_ok=True)
+        return path
 
     def put(self, version: int, data: bytes, chunk_size: int | None = None) -> Blob:
         with self.temporary() as path:

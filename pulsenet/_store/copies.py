@@ -13,8 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pulsenet._checkpoint.draft import Draft
+from pulsenet._checkpoint.folder import Folder
 from pulsenet._disk import files, lease
 from pulsenet._format.layout import Layout
+from pulsenet._format.record import Record
 from pulsenet._store import reuse
 
 CURRENT = "current"
@@ -38,7 +40,7 @@ class Copies:
     def draft(self, layout: Layout, sparing: Path | None) -> Draft:
         """`sparing` is the copy in use. The draft ends with `settle` or `abandon`."""
         path = self._hidden()
-        path.mkdir()
+        path.mkdir(parents=True)
         try:
             for copy in self._retired(sparing):
                 with self._taken(copy) as spare:
@@ -50,10 +52,14 @@ class Copies:
             _remove(path)
             raise
 
-    def settle(self, draft: Draft, version: int) -> Path:
-        return draft.path.rename(self.folder / f"v{version}-{secrets.token_hex(4)}")
+    def settle(self, draft: Draft, record: Record) -> Folder:
+        """Give a draft its name, if it is what the record says."""
+        manifest = draft.finish(record.state)
+        name = f"v{record.version}-{secrets.token_hex(4)}"
+        return Folder(draft.path.rename(self.folder / name), manifest)
 
     def abandon(self, draft: Draft) -> None:
+        """Does nothing to one that has been settled."""
         _remove(draft.path)
 
     def point_at(self, copy: Path | None) -> None:

@@ -1,14 +1,17 @@
-"""Packed segments, each in a file named by the hash of its plain bytes. Anchors are made of them."""
+"""The packed segments of anchors, each in a file named by the hash of its plain bytes."""
 
+import struct
 from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 
 from pulsenet import _codec
 from pulsenet._checkpoint.parallel import scratch
 from pulsenet._disk import files
-from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._errors import BadDataError
 from pulsenet._format import limits
 from pulsenet._format.hashing import HASH_BYTES, digest
+
+_SIZE = struct.Struct("<I")  # Of the plain bytes, ahead of the payload.
 
 
 def unpack(payload: bytes, segment_hash: bytes, buffer: memoryview) -> None:
@@ -32,26 +35,19 @@ class Segments:
 
     def read(self, segment_hash: bytes, buffer: memoryview) -> bytes | None:
         """Fill the buffer and return the payload, or None. A damaged one is removed."""
-        path = self._path(segment_hash)
-        try:
-            with path.open("rb") as file:
-                payload = file.read(min(path.stat().st_size, limits.PAYLOAD_BYTES + 1))
-            unpack(payload, segment_hash, buffer)
-        except FileNotFoundError:
-            return None
-        except (BadDataError, NewerFormatError):
-            path.unlink(missing_ok=True)
-            self._on_loss(path)
-            return None
-        return payload
+        return self._read(segment_hash, lambda _: buffer)
 
-    def put(self, segment_hash: bytes, payload: bytes) -> None:
+    def packed(self, segment_hash: bytes) -> bytes | None:
+        """As `read`, for a caller who knows only the hash."""
+        return self._read(segment_hash, scratch)
+
+    def put(self, segment_hash: bytes, size: int, payload: bytes) -> None:
         """Not durable until `sync`: one wait for many files is far cheaper."""
-        files.write_file(self._path(segment_hash), payload, durable=False)
+        files.write_file(self._path(segment_hash), _SIZE.pack(size) + payload, durable=False)
 
     def put_checked(self, segment_hash: bytes, size: int, payload: bytes) -> None:
         unpack(payload, segment_hash, scratch(size))
-        self.put(segment_hash, payload)
+        self.put(segment_hash, size, payload)
 
     def sync(self, hashes: Iterable[bytes]) -> None:
         for segment_hash in hashes:
@@ -61,6 +57,24 @@ class Segments:
     def keep(self, wanted: Set[bytes]) -> None:
         for segment_hash in self.hashes() - wanted:
             self._path(segment_hash).unlink(missing_ok=True)
+
+    def _read(self, segment_hash: bytes, buffer_of: Callable[[int], memoryview]) -> bytes | None:
+        path = self._path(segment_hash)
+        try:
+            with path.open("rb") as file:
+                (size,) = _SIZE.unpack(file.read(_SIZE.size))
+                payload = file.read(min(size, limits.SEGMENT_BYTES) + 2)
+            buffer = buffer_of(size)
+            if len(buffer) != size:
+                raise BadDataError("A segment is of the wrong size.")
+            unpack(payload, segment_hash, buffer)
+        except FileNotFoundError:
+            return None
+        except (BadDataError, struct.error):
+            path.unlink(missing_ok=True)
+            self._on_loss(path)
+            return None
+        return payload
 
     def _path(self, segment_hash: bytes) -> Path:
         return self._folder / segment_hash.hex()

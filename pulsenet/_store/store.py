@@ -49,8 +49,9 @@ class Store:
                 return manifest
         return None
 
-    def put_manifest(self, record: Record, manifest: Manifest) -> None:
-        self.manifests.put(record.version, manifest.encode(), record.manifest.chunk_size)
+    def keep_manifest(self, record: Record, manifest: Manifest) -> None:
+        if not self.manifests.open(record.version, record.manifest.root):
+            self.manifests.put(record.version, manifest.encode(), record.manifest.chunk_size)
 
     def patch(self, record: Record) -> Patch | None:
         file = record.patch and self.patches.open(record.version, record.patch.root)
@@ -87,7 +88,7 @@ class Store:
             payload = self.segments.read(segment_hash, scratch(segment.size, slot=1))
             if payload is None:
                 payload = _codec.pack(plain, segment.dtype)
-                self.segments.put(segment_hash, payload)
+                self.segments.put(segment_hash, segment.size, payload)
             return segment_hash, len(payload)
 
         packed: list[tuple[bytes, int]] = []
@@ -101,6 +102,11 @@ class Store:
     def add_anchor(self, version: int, manifest: Manifest, chunk_size: int | None = None) -> None:
         self.segments.sync(_hashes(manifest))
         self.anchors.put(version, manifest.encode(), chunk_size)
+
+    def keep_if_whole(self, record: Record, manifest: Manifest) -> None:
+        """Make an anchor of a version that was downloaded, if all of it was."""
+        if self.is_whole(manifest):
+            self.add_anchor(record.version, manifest, record.manifest.chunk_size)
 
     def whole_anchors(self) -> dict[int, Manifest]:
         return {v: manifest for v, manifest in self._anchors() if self.is_whole(manifest)}

@@ -1,0 +1,118 @@
+"""The commands that look at a node."""
+
+import time
+from typing import Annotated, Any
+
+import msgspec
+from typer import Option
+
+from pulsenet._client.connection import Client
+from pulsenet._errors import PulsenetError
+from pulsenet._format import control
+from pulsenet._format.record import Record
+from pulsenet_cli import terminal, words
+from pulsenet_cli.options import DataDir, Json
+from pulsenet_cli.terminal import size, table
+
+_SILENCE_SECONDS = 10
+_RECORDS_PER_PAGE = 1000
+
+
+def status(data_dir: DataDir = None, as_json: Json = False) -> None:
+    """Show this node and its peers."""
+    found = Client(data_dir).call(control.GetStatus(), control.Status, silence=_SILENCE_SECONDS)
+    fields: dict[str, Any] = msgspec.structs.asdict(found)
+    fields["peers"] = [msgspec.structs.asdict(peer) for peer in found.peers]
+    fields["progress"] = found.progress and msgspec.structs.asdict(found.progress)
+    terminal.result(as_json, fields, [*_about_node(found), "", *_about_peers(found.peers)])
+
+
+def _about_node(node: control.Status) -> list[str]:
+    rows = [
+        ("Node", f"{node.name}, {node.role}, on channel {node.channel[:8]}"),
+        ("State", node.state),
+        ("Reason", node.reason),
+        ("Doing", node.progress and terminal.describe(node.progress)),
+        ("Has", node.version and words.version(node.version, node.step, node.hash or "")),
+        ("Head", node.head and f"version {node.head}"),
+        ("Path", node.path),
+        *(("Address", address) for address in node.addresses),
+        ("Traffic", f"{size(node.bytes_received)} received, {size(node.bytes_sent)} sent"),
+        ("Repairs", node.repairs),
+    ]
+    return table([row for row in rows if row[1]])
+
+
+def _about_peers(peers: list[control.PeerStatus]) -> list[str]:
+    if not peers:
+        return ["No peer is in touch."]
+    now = time.time()
+    rows = [
+        (
+            p.name,
+            p.role,
+            p.state,
+            p.version,
+            f"{max(now - p.last_seen, 0):.0f} s ago",
+            p.reason or "",
+        )
+        for p in peers
+    ]
+    return table([("PEER", "ROLE", "STATE", "VERSION", "SEEN", ""), *rows])
+
+
+def log(
+    last: Annotated[int | None, Option(metavar="N", min=1, help="Only the newest N.")] = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """List the versions whose records this node has, oldest first."""
+    client, records = Client(data_dir), list[Record]()
+    while limit := min(_RECORDS_PER_PAGE, last - len(records) if last else _RECORDS_PER_PAGE):
+        request = control.GetLog(records[-1].version - 1 if records else None, limit)
+        if not (page := client.call(request, control.Log).records):
+            break
+        records += page
+    records.reverse()
+    heading = "VERSION", "STEP", "PUBLISHED", "HASH", "CHANGED", "PATCH", "", ""
+    lines = table([heading, *map(_row, records)]) if records else ["Nothing is published yet."]
+    terminal.result(as_json, {"versions": list(map(_entry, records))}, lines)
+
+
+def _row(record: Record) -> tuple[object, ...]:
+    return (
+        record.version,
+        record.step,
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(record.time, 2**35))),
+        record.state.hex()[:12],
+        words.share(record.changed, record.total),
+        size(record.patch_bytes),
+        "anchor" if record.anchor else "",
+        " ".join(f"{key}={value}" for key, value in record.labels.items()),
+    )
+
+
+def _entry(record: Record) -> dict[str, object]:
+    keys = "version", "step", "labels", "patch_bytes", "dense_bytes", "changed", "total", "time"
+    return {key: getattr(record, key) for key in keys} | {
+        "hash": record.state.hex(),
+        "anchor": record.anchor,
+        "exact": record.exact,
+    }
+
+
+def verify(
+    repair: Annotated[bool, Option("--repair", help="Repair, then check again.")] = False,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Hash everything on disk again. Exits 1 if damage remains."""
+    with terminal.ProgressBar() as bar:
+        checked = Client(data_dir, bar.show).call(control.Verify(repair), control.Verified)
+    found, remaining = checked.found, checked.remaining
+    lines = [f"Repaired: {item}" for item in found if item not in remaining]
+    lines += [f"Damaged: {item}" for item in remaining]
+    terminal.result(as_json, {"found": found, "remaining": remaining}, lines or ["All is sound."])
+    if remaining:
+        next_step = "`pulsenet status` says why" if repair else "Run `pulsenet verify --repair`"
+        raise PulsenetError(f"Damage remains. {next_step}.")

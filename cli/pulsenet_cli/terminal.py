@@ -1,0 +1,122 @@
+"""Results go to stdout, and all else to stderr. Text from users and peers is only ever text."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Self
+
+from pulsenet._checkpoint.parallel import OnProgress
+from pulsenet._format.control import Progress
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_BAR_AFTER_SECONDS = 0.5
+_LINE_EVERY_SECONDS = 10  # Where stderr is a file, and a bar cannot be drawn.
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
+
+
+def note(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def result(as_json: bool, fields: Mapping[str, object], lines: Iterable[str]) -> None:
+    if as_json:
+        print(json.dumps(fields), flush=True)
+    else:
+        say(*lines)
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def size(count: float) -> str:
+    for unit in "B", "kB", "MB", "GB", "TB":
+        if count < 999.5 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}"
+
+
+def describe(progress: Progress) -> str:
+    return f"{progress.activity}: {size(progress.done)} of {size(progress.total)}"
+
+
+def start_logging() -> None:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            text = self.format(record)
+            try:
+                note(*(text.splitlines() if record.exc_info else [text]))
+            except OSError:  # Nobody reads the log any more, and the weights still matter.
+                return
+
+    handler = Handler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for name in "pulsenet", "pulsenet_daemon":
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(logging.INFO)
+
+
+class ProgressBar:
+    """Appears only once the work has lasted a moment, and leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self._bar: rich.progress.Progress | None = None
+        self._due: float | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.show(None)
+
+    def watch(self, activity: str) -> OnProgress:
+        return lambda done, total: self.show(Progress(activity, done, total))
+
+    def show(self, progress: Progress | None) -> None:
+        now, is_terminal = time.monotonic(), sys.stderr.isatty()
+        if progress is None:
+            if self._bar:
+                self._bar.stop()
+            self._bar = self._due = None
+        elif self._due is None:
+            self._due = now + (_BAR_AFTER_SECONDS if is_terminal else _LINE_EVERY_SECONDS)
+        elif now >= self._due and is_terminal:
+            self._draw(progress)
+        elif now >= self._due:
+            note(describe(progress))
+            self._due = now + _LINE_EVERY_SECONDS
+
+    def _draw(self, progress: Progress) -> None:
+        import rich.console
+        import rich.progress
+
+        if self._bar is None:
+            self._bar = rich.progress.Progress(
+                rich.progress.TextColumn("{task.description}", markup=False),
+                rich.progress.BarColumn(),
+                rich.progress.DownloadColumn(),
+                rich.progress.TransferSpeedColumn(),
+                console=rich.console.Console(file=sys.stderr),
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._bar.add_task(progress.activity)
+            self._bar.start()
+        task = self._bar.tasks[0]
+        if task.description != progress.activity:
+            self._bar.reset(task.id, description=progress.activity)
+        self._bar.update(task.id, completed=progress.done, total=progress.total)

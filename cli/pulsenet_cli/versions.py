@@ -1,0 +1,112 @@
+"""The commands that put a version in, wait for it, and take it out."""
+
+import dataclasses
+import os
+import signal
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pulsenet._checkpoint.selection import select
+from pulsenet._checkpoint.source import open_all
+from pulsenet._client import publishing, reading, waiting
+from pulsenet._client.connection import Client
+from pulsenet._errors import PulsenetError
+from pulsenet_cli import terminal, words
+from pulsenet_cli.options import BRIEF_STARTUP_SECONDS, DataDir, Json, Timeout, parse_labels
+
+
+def publish(
+    folder: Annotated[Path, Argument(help="A checkpoint folder, or one safetensors file.")],
+    step: Annotated[int | None, Option(metavar="N", help="The trainer's step.")] = None,
+    labels: Annotated[
+        list[str] | None,
+        Option("--label", metavar="KEY=VALUE", help="Signed with the version. May be repeated."),
+    ] = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Publish a checkpoint as the next version. Returns once it is durable and announced."""
+    parsed = parse_labels(labels or [])
+    paths, left_out = select(folder)
+    with terminal.ProgressBar() as bar:
+        client, files = Client(data_dir, bar.show), partial(open_all, paths)
+        done = publishing.publish(client, files, step, parsed, BRIEF_STARTUP_SECONDS)
+    words.note_left_out(left_out)
+    terminal.result(
+        as_json,
+        {**dataclasses.asdict(done), "left_out": left_out},
+        [
+            f"Published {words.version(done.version, done.step, done.hash)} "
+            f"in {done.seconds:.2f} s.",
+            words.change(done.changed, done.total, done.patch_bytes, done.dense_bytes),
+        ],
+    )
+
+
+def wait(
+    version: Annotated[
+        int | None, Option(metavar="N", help="This version or a later.", show_default="the head")
+    ] = None,
+    fleet: Annotated[
+        float | None, Option(metavar="FRACTION", help="Wait for this share of inference peers.")
+    ] = None,
+    min_peers: Annotated[
+        int | None, Option(metavar="N", help="Wait for at least this many inference peers.")
+    ] = None,
+    ready: Annotated[
+        bool, Option("--ready", help="Also wait until a neighbour confirms that it is the head.")
+    ] = False,
+    timeout: Timeout = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until this node, or the fleet, has a version."""
+    with terminal.ProgressBar() as bar:
+        client = Client(data_dir, bar.show)
+        reached = waiting.wait(client, version, timeout, fleet, min_peers, ready)
+    who = "This node" if fleet is None and min_peers is None else "The fleet"
+    terminal.result(as_json, {"version": reached}, [f"{who} has version {reached}."])
+
+
+def export(
+    folder: Annotated[Path, Argument(help="A new or empty folder.")],
+    version: Annotated[
+        int | None, Option(metavar="N", help="The version.", show_default="the current one")
+    ] = None,
+    timeout: Timeout = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Write a private, verified copy of a version."""
+    with terminal.ProgressBar() as bar:
+        record = reading.export(Client(data_dir, bar.show), folder, version, timeout)
+    state = record.state.hex()
+    terminal.result(
+        as_json,
+        {"version": record.version, "step": record.step, "hash": state, "path": str(folder)},
+        [f"Exported {words.version(record.version, record.step, state)} to {folder}."],
+    )
+
+
+def hold(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="What to run.")],
+    timeout: Timeout = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Run a command with the current version held, its folder in PULSENET_PATH."""
+    with terminal.ProgressBar() as bar:
+        client, deadline = Client(data_dir, bar.show), waiting.Deadline(timeout)
+        held = reading.hold(client, None, deadline, patient=timeout is not None)
+    # The command takes this process's place, so signals and the exit status are its own.
+    os.set_inheritable(held.lease, True)
+    for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    about = {"PULSENET_PATH": str(held.folder.path), "PULSENET_VERSION": str(held.record.version)}
+    try:
+        os.execvpe(command[0], command, os.environ | about)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "its name is empty"
+        raise PulsenetError(f"Cannot run {command[0]!r}: {cause}. Check the command.") from error

@@ -1,0 +1,27 @@
+"""Phrases that several commands print."""
+
+from pulsenet_cli.terminal import note, size
+
+_MOST_NAMED = 20
+
+
+def version(number: int, step: int | None, state: str) -> str:
+    at = "" if step is None else f"step {step}, "
+    return f"version {number} ({at}hash {state[:12]})"
+
+
+def share(changed: int, total: int) -> str:
+    return f"{100 * changed / max(total, 1):.3g}%"
+
+
+def change(changed: int, total: int, patch_bytes: int, dense_bytes: int) -> str:
+    return (
+        f"{changed:,} of {total:,} weights changed ({share(changed, total)}). "
+        f"The patch is {size(patch_bytes)}, against {size(dense_bytes)} in full."
+    )
+
+
+def note_left_out(names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        note(f"Left out, as not needed for inference: {', '.join(names[:_MOST_NAMED])}{more}")

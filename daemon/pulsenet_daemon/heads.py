@@ -1,0 +1,116 @@
+"""Learn the chain from gossip and from neighbours. Neighbours alone are enough."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+import trio
+
+from pulsenet._disk import files
+from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._format import limits, messages
+from pulsenet._format.record import Signed, verify_record
+from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords, Holdings, Records
+from pulsenet._store.chain import Chain, ForkError
+from pulsenet_daemon.neighbours import PATIENCE_SECONDS, Neighbour
+from pulsenet_daemon.work import Changes
+
+log = logging.getLogger("pulsenet.chain")
+
+_REPLY_BYTES = (RECORDS_PER_REPLY + 1) * limits.RECORD_BYTES
+
+
+class Heads:
+    def __init__(self, chain: Chain, changes: Changes) -> None:
+        self._chain, self._changes = chain, changes
+        self._extending = trio.Lock()
+        self._gossiped: Signed | None = None
+        self._heard = 0
+        self.fault: str | None = None
+
+    @property
+    def newest(self) -> int | None:
+        """The newest version known to be signed, whether or not its record is linked up yet."""
+        return max(self._heard, self._held) or None
+
+    @property
+    def _held(self) -> int:
+        return self._chain.head.version if self._chain.head else 0
+
+    def overhear(self, message: bytes) -> bool:
+        try:
+            signed = verify_record(self._chain.channel, message)
+        except BadDataError:
+            return False
+        if self._gossiped and signed.version <= self._gossiped.version:
+            return False
+        self._gossiped, self._heard = signed, max(self._heard, signed.version)
+        self._changes.notify()
+        return True
+
+    async def follow_gossip(self) -> None:
+        taken = None
+        while True:
+            await self._changes.until(lambda: self._gossiped is not taken)  # noqa: B023
+            taken = self._gossiped
+            with suppress(ForkError, OSError):  # A neighbour's report brings these up as well.
+                await self._extend([taken] if taken else [])
+
+    async def learn(self, neighbour: Neighbour, head: bytes, wanted: Holdings, eager: bool) -> None:
+        """Link up a neighbour's head, and the records back to the oldest state in `wanted`.
+
+        With `eager`, take a batch of older history too, so that others can check descent.
+        """
+        try:
+            signed = verify_record(self._chain.channel, head)
+            self._heard = max(self._heard, signed.version)
+            await self._reach(neighbour, signed)
+            oldest = min(wanted.anchors + wanted.copies, default=signed.version)
+            while await self._fill_gap(neighbour, oldest):
+                pass
+            if eager:
+                await self._fill_gap(neighbour, 1)
+            neighbour.conflict = self.fault = None
+        except (ForkError, NewerFormatError) as conflict:
+            if neighbour.conflict is None:
+                log.error("%s: %s", neighbour.hello.name, conflict)
+            neighbour.conflict = str(conflict)
+        except OSError as error:
+            self.fault = str(files.explain(error))
+
+    async def _reach(self, neighbour: Neighbour, head: Signed) -> None:
+        while not await self._extend([head]):
+            between = await self._ask(neighbour, self._held + 1, head.version - 1)
+            if not between or not await self._extend(between):
+                return
+
+    async def _extend(self, records: Sequence[Signed]) -> bool:
+        """False if records are missing between the head and these."""
+        async with self._extending:
+            before = self._held
+            if not records or 0 < before < records[0].version - 1:
+                return False
+            await trio.to_thread.run_sync(self._chain.extend, records)
+        if self._held != before:
+            self._changes.notify()
+        return True
+
+    async def _fill_gap(self, neighbour: Neighbour, oldest: int) -> bool:
+        gap = self._chain.newest_gap()
+        if gap is None or gap < oldest:
+            return False
+        records = await self._ask(neighbour, max(gap - RECORDS_PER_REPLY + 1, oldest), gap)
+        await trio.to_thread.run_sync(self._chain.fill_in, records)
+        return self._chain.newest_gap() != gap
+
+    async def _ask(self, neighbour: Neighbour, first: int, last: int) -> list[Signed]:
+        async with neighbour.fetch_stream() as stream:
+            await stream.send(messages.encode(GetRecords(first, last)))
+            reply = await stream.receive(_REPLY_BYTES, PATIENCE_SECONDS)
+        encoded = messages.decode(reply, Records, "A list of records").records if reply else ()
+        records = [verify_record(self._chain.channel, each) for each in encoded]
+        versions = [signed.version for signed in records]
+        if versions != sorted(set(versions)) or not all(first <= v <= last for v in versions):
+            raise BadDataError("The records are not those that were asked for.")
+        # Of a run with a hole in it, nothing past the hole can be linked up.
+        return [s for at, s in enumerate(records) if s.version == records[0].version + at]

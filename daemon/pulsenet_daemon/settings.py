@@ -1,0 +1,16 @@
+"""What an operator chooses about a node."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pulsenet._format.wire import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    role: Role
+    name: str
+    data_dir: Path
+    weights_dir: Path
+    peers: tuple[str, ...] = ()
+    anchor_every: int | None = None

@@ -1,0 +1,69 @@
+"""Wait for this node, or for the fleet, to have a version."""
+
+import math
+import time
+from collections.abc import Callable
+
+import trio
+
+from pulsenet._errors import WaitTimeoutError
+from pulsenet._format.control import PeerStatus, Wait
+from pulsenet._rules.fleet import shortfall
+from pulsenet_daemon.node import Node
+
+Obstacle = Callable[[], str | None]  # What still stands in the way, in words for a timeout.
+
+
+async def wait(node: Node, request: Wait) -> int:
+    """Return the version that this node has, or for the fleet, the one that was waited for."""
+    for_fleet = request.fleet is not None or request.min_peers is not None
+    target = request.version
+
+    def obstacle() -> str | None:
+        nonlocal target
+        # The head is read once, or a trainer faster than this node would never let it return.
+        target = target or (node.heads.newest if node.has_asked_around else None)
+        if target is None:
+            return "No version is known yet. " + (node.condition()[1] or "")
+        if request.ready and (unready := _unready(node)):
+            return unready
+        if for_fleet:
+            return shortfall(_fleet(node), target, request.fleet, request.min_peers)
+        return lack(node, target)
+
+    await until_clear(node, obstacle, request.timeout)
+    current = node.replica.current
+    return current.record.version if current and not for_fleet else target or 0
+
+
+async def until_clear(node: Node, obstacle: Obstacle, timeout: float | None) -> None:
+    with trio.move_on_after(math.inf if timeout is None else timeout):
+        await node.changes.until(lambda: obstacle() is None)
+    if found := obstacle():
+        raise WaitTimeoutError(f"Timed out. {found}".strip())
+
+
+def lack(node: Node, version: int) -> str | None:
+    current = node.replica.current
+    if current and current.record.version >= version:
+        return None
+    state, reason = node.condition()
+    if state == "current":
+        reason = reason or "Nothing newer is published yet."
+    has = f"version {current.record.version}, not {version}" if current else "no version"
+    return f"This node has {has}, and is {state}. {reason or ''}".strip()
+
+
+def _unready(node: Node) -> str | None:
+    if node.settings.role != "trainer" and not any(node.neighbours):
+        return f"No neighbour has confirmed the head. {node.condition()[1]}"
+    return lack(node, node.heads.newest or 1)
+
+
+def _fleet(node: Node) -> list[PeerStatus]:
+    status = node.status()
+    version = status.version if status.path else None
+    own = PeerStatus(
+        status.id, status.name, status.role, status.state, status.reason, version, None, time.time()
+    )
+    return [peer for peer in (own, *status.peers) if peer.role == "inference"]

@@ -1,0 +1,79 @@
+"""How the node's tasks wake each other, and hand blocking work to threads."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import trio
+
+from pulsenet._checkpoint.parallel import OnProgress
+from pulsenet._disk import files
+from pulsenet._errors import PulsenetError
+from pulsenet._format.control import Progress
+
+T = TypeVar("T")
+
+
+class Changes:
+    """Says only that something changed, so bursts merge and nobody who tells ever blocks."""
+
+    def __init__(self) -> None:
+        # Take this before looking at the state, and wait on it afterwards, to miss nothing.
+        self.upcoming = trio.Event()
+
+    def notify(self) -> None:
+        self.upcoming.set()
+        self.upcoming = trio.Event()
+
+    async def until(self, condition: Callable[[], T | None]) -> T:
+        while not (result := condition()):
+            await self.upcoming.wait()
+        return result
+
+
+class Activity:
+    """The long work under way, for `status` and progress bars."""
+
+    def __init__(self) -> None:
+        self.progress: Progress | None = None
+
+    @contextmanager
+    def showing(self, name: str) -> Iterator[OnProgress]:
+        def on_progress(done: int, total: int) -> None:
+            self.progress = Progress(name, done, total)
+
+        try:
+            yield on_progress
+        finally:
+            self.progress = None
+
+    async def run(self, name: str, work: Callable[[OnProgress], T]) -> T:
+        """Run `work` in a thread. A cancellation stops it at its next report of progress."""
+        with self.showing(name) as show:
+
+            def on_progress(done: int, total: int) -> None:
+                trio.from_thread.check_cancelled()
+                show(done, total)
+
+            return await trio.to_thread.run_sync(work, on_progress)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Raise an expected failure as one `PulsenetError`, however many nurseries have wrapped it."""
+    try:
+        yield
+    except OSError as error:
+        raise _as_ours(error) from None
+    except BaseExceptionGroup as group:
+        if group.split((PulsenetError, OSError))[1]:
+            raise
+        first: BaseException = group
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        raise _as_ours(first) from None
+
+
+def _as_ours(error: BaseException) -> BaseException:
+    is_foreign = not isinstance(error, PulsenetError)
+    return files.explain(error) if is_foreign and isinstance(error, OSError) else error

@@ -1,0 +1,122 @@
+"""One request to a node, on a connection of its own, so that the node may restart between two."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from pulsenet._disk.control_socket import data_folder, socket_address
+from pulsenet._errors import NoNodeError, PulsenetError, WaitTimeoutError
+from pulsenet._format import control, messages
+from pulsenet._format.control import Failure, Progress
+
+M = TypeVar("M", bound=messages.Tagged)
+ShowProgress = Callable[[Progress], None]
+
+STARTUP_SECONDS = 30
+_POLL_SECONDS = 0.05
+
+
+class Client:
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str] | None,
+        show_progress: ShowProgress = lambda _: None,
+    ) -> None:
+        self.data_dir: Path = data_folder(data_dir)
+        self.show_progress = show_progress
+
+    def call(
+        self,
+        request: control.Request,
+        kind: type[M],
+        *,
+        startup: float = 0,
+        silence: float | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> M:
+        """Wait `startup` seconds for the node to be there, and `silence` for each message."""
+        with self.connect(startup) as connection:
+            return self.ask(connection, request, kind, silence, descriptors)
+
+    @contextmanager
+    def connect(self, startup: float) -> Iterator[socket.socket]:
+        deadline = time.monotonic() + startup
+        with socket.socket(socket.AF_UNIX) as connection:
+            while not self._try_to_connect(connection):
+                if time.monotonic() >= deadline:
+                    raise NoNodeError(
+                        f"No node is running in {self.data_dir}. Start one with `pulsenet serve` "
+                        "or `pulsenet join`, or name its folder with --data-dir."
+                    )
+                time.sleep(_POLL_SECONDS)
+            yield connection
+
+    def ask(
+        self,
+        connection: socket.socket,
+        request: control.Request,
+        kind: type[M],
+        silence: float | None,
+        descriptors: Sequence[int] = (),
+    ) -> M:
+        connection.settimeout(silence)
+        try:
+            _send(connection, request, descriptors)
+            while isinstance(reply := _receive(connection, kind), Progress):
+                self.show_progress(reply)
+        except TimeoutError:
+            raise WaitTimeoutError(
+                f"The node in {self.data_dir} does not answer. Check its log, or restart it."
+            ) from None
+        except (ConnectionError, EOFError):
+            raise NoNodeError(
+                f"The node in {self.data_dir} stopped before it answered. "
+                "Start it again, and see `pulsenet status` for how far it got."
+            ) from None
+        if isinstance(reply, Failure):
+            raise reply.error()
+        return reply
+
+    def _try_to_connect(self, connection: socket.socket) -> bool:
+        try:
+            with socket_address(self.data_dir) as address:
+                connection.connect(address)
+        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+            return False
+        except PermissionError:
+            raise PulsenetError(
+                f"The node in {self.data_dir} belongs to another user. "
+                "Run this as that user, or join the folder's group."
+            ) from None
+        return True
+
+
+def _send(connection: socket.socket, request: control.Request, descriptors: Sequence[int]) -> None:
+    try:
+        connection.sendall(control.frame(request), socket.MSG_NOSIGNAL)
+        for first in range(0, len(descriptors), control.DESCRIPTORS_PER_MESSAGE):
+            batch = descriptors[first : first + control.DESCRIPTORS_PER_MESSAGE]
+            socket.send_fds(connection, [b"\0"], batch)
+    except BrokenPipeError:
+        pass  # The node may have said why it stopped reading.
+
+
+def _receive(connection: socket.socket, kind: type[M]) -> M | Progress | Failure:
+    (length,) = control.LENGTH.unpack(_read(connection, control.LENGTH.size))
+    reply: M | Progress | Failure = messages.decode_any(
+        _read(connection, length), kind | Progress | Failure, "The node's reply"
+    )
+    return reply
+
+
+def _read(connection: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (piece := connection.recv(min(size - len(data), 1 << 20))):
+            raise EOFError
+        data += piece
+    return bytes(data)

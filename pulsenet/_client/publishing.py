@@ -1,0 +1,52 @@
+"""Hand a checkpoint to the trainer's node, as open files."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from pulsenet._client.connection import Client
+from pulsenet._format import control
+from pulsenet._format.record import check_labels, check_step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Published:
+    """A version that is signed, durable and announced."""
+
+    version: int
+    step: int | None
+    hash: str
+    changed: int  # Weights whose bits differ from the version before.
+    total: int
+    dense_bytes: int
+    patch_bytes: int  # All that a peer one version behind must fetch.
+    seconds: float
+    exact: bool
+
+
+def publish(
+    client: Client,
+    open_files: Callable[[], AbstractContextManager[Mapping[str, int]]],
+    step: int | None,
+    labels: Mapping[str, str],
+    startup: float,
+) -> Published:
+    step, labels = check_step(step), check_labels(labels)
+    with client.connect(startup) as connection:
+        began = time.perf_counter()
+        with open_files() as files:
+            request = control.Publish(list(files), step, labels)
+            reply = client.ask(connection, request, control.Publication, None, [*files.values()])
+    record = reply.record
+    return Published(
+        version=record.version,
+        step=record.step,
+        hash=record.state.hex(),
+        changed=record.changed,
+        total=record.total,
+        dense_bytes=record.dense_bytes,
+        patch_bytes=record.patch_bytes,
+        seconds=time.perf_counter() - began,
+        exact=record.exact,
+    )
