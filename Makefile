@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+demo: install $(if $(MODEL),.venv/installed-llm)
+	$(BIN)/python examples/demo/run.py $(if $(MODEL),--model '$(MODEL)')
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	deploy/prerequisites.sh $(PYTHON)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[torch]'
+	@echo 'Compiling the codec for this CPU.'
+	@$(BIN)/python -c 'import pulsenet._codec as codec; codec.warm()'
+	@touch $@
+
+.venv/installed-%: .venv/installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[$*]'
+	@touch $@
