@@ -10,7 +10,11 @@ def write_safetensors(path, tensors):
     """`tensors` maps each name to its dtype, shape and bytes."""
     header, offset = {}, 0
     for name, (dtype, shape, data) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + len(data)]}
+        header[name] = {
+            "dtype": dtype,
+            "shape": shape,
+            "data_offsets": [offset, offset + len(data)],
+        }
         offset += len(data)
     encoded = json.dumps(header).encode()
     body = b"".join(data for _, _, data in tensors.values())

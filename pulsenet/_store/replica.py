@@ -109,13 +109,13 @@ class Replica:
 
     def damage(self, on_progress: OnProgress) -> list[str]:
         """Hash everything on disk again, and name what is damaged."""
+        found = self.store.damage(self.holdings, on_progress)
+        if found:
+            self._tidied = None
         if self.copy:
             self.doubt(self.copy.folder.path)
         self.inspect(on_progress)
-        found = self.store.damage(on_progress)
-        if found:
-            self._tidied = None
-            self.take_stock()
+        self.take_stock()
         if copy := self.copy:
             found += (f"{name} of version {copy.record.version}" for name in copy.damaged_files)
         elif self.position:

@@ -19,6 +19,7 @@ from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
+from pulsenet._format.wire import Holdings
 from pulsenet._rules.anchoring import ANCHORS_KEPT
 from pulsenet._store.blobs import Blobs
 from pulsenet._store.chain import Chain
@@ -127,13 +128,18 @@ class Store:
         wanted = [*anchors.values(), *(m for v, m in self._all(self.manifests) if v > current)]
         self.segments.keep(set().union(*map(_hashes, wanted)))
 
-    def damage(self, on_progress: OnProgress) -> list[str]:
-        """Read everything again, and name what is damaged."""
+    def damage(self, held: Holdings, on_progress: OnProgress) -> list[str]:
+        """Read everything again, and name what is damaged, or was `held` and is gone."""
         found = [f"the record of version {version}" for version in self.chain.damaged()]
-        kinds = {"patch": self.patches, "manifest": self.manifests, "anchor": self.anchors}
-        for kind, blobs in kinds.items():
-            for version, root in sorted(blobs.roots().items()):
-                if not blobs.open(version, root):
+        patches = [version for first, last in held.patches for version in range(first, last + 1)]
+        for kind, blobs, expected in (
+            ("patch", self.patches, patches),
+            ("manifest", self.manifests, held.copies),
+            ("anchor", self.anchors, held.anchors),
+        ):
+            roots = blobs.roots()
+            for version in sorted({*roots, *expected}):
+                if version not in roots or not blobs.open(version, roots[version]):
                     found.append(f"the {kind} of version {version}")
         for version, manifest in self._anchors():
             read = self.segment_reader(manifest)

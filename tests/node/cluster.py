@@ -1,0 +1,93 @@
+"""A trainer and its peers, each with a data folder, that can be stopped and started."""
+
+from contextlib import ExitStack
+
+import trio
+
+from checkpoints import Run, files_of
+from memory_network import MemoryNetwork
+from pulsenet._checkpoint.selection import select
+from pulsenet._checkpoint.source import open_all
+from pulsenet._format import control
+from pulsenet._format.ticket import decode_ticket
+from pulsenet._store import home
+from pulsenet_daemon import requests
+from pulsenet_daemon.node import Node
+from pulsenet_daemon.settings import Settings
+from pulsenet_daemon.work import explained
+
+
+class Cluster:
+    def __init__(self, folder, nursery):
+        self.folder, self.nursery = folder, nursery
+        self.network, self.run = MemoryNetwork(), Run(folder / "run")
+        self.published, self.ticket, self._stops = {}, None, {}
+
+    async def trainer(self, name="trainer", **settings):
+        identity = home.trainer_identity(self.folder / name)
+        node = await self._start(name, "trainer", identity, **settings)
+        self.ticket = self.ticket or decode_ticket(requests.invite(node, None).ticket)
+        return node
+
+    async def peer(self, name="peer", ticket=None, **settings):
+        identity = home.peer_identity(self.folder / name, ticket or self.ticket)
+        return await self._start(name, "inference", identity, **settings)
+
+    async def stop(self, node):
+        scope, stopped = self._stops.pop(node)
+        scope.cancel()
+        await stopped.wait()
+
+    async def publish(self, trainer, steps=1, folder=None, step=None):
+        for _ in range(steps):
+            checkpoint = folder or self.run.step()
+            with open_all(select(checkpoint).files) as descriptors:
+                request = control.Publish(list(descriptors), step, {})
+                record = (await ask(trainer, request, descriptors)).record
+            self.published[record.version] = files_of(checkpoint)
+            await trio.sleep(0.1)
+        return record
+
+    async def expect(self, node, version=None, seconds=5):
+        """The node reaches a version, by default the last, with exactly the published bytes."""
+        version = version or max(self.published)
+        await wait(node, version, timeout=seconds)
+        status = node.status()
+        assert status.version == version
+        assert files_of(status.path) == self.published[version]
+        assert str((node.settings.weights_dir / "current").resolve()) == status.path
+
+    async def _start(self, name, role, identity, via=(), **choices):
+        data = self.folder / name
+        (data / "weights").mkdir(parents=True, exist_ok=True)
+        home.save_identity(data, identity)
+        peers = tuple(f"/memory/{other}/p2p/{other}" for other in via)
+        settings = Settings(
+            role=role,
+            name=name,
+            data_dir=data,
+            weights_dir=data / "weights",
+            peers=peers,
+            **choices,
+        )
+        node = Node(settings, identity)
+        scope, stopped = self._stops[node] = trio.CancelScope(), trio.Event()
+
+        async def run(task_status):
+            with scope:
+                async with self.network.open(name, node) as node.transport:
+                    task_status.started()
+                    await node.run()
+            stopped.set()
+
+        await self.nursery.start(run)
+        return node
+
+
+async def ask(node, request, descriptors=None):
+    with explained(), ExitStack() as held:
+        return await requests.respond(node, request, descriptors or {}, held)
+
+
+async def wait(node, version=None, fleet=None, min_peers=None, ready=False, timeout=5):
+    return (await ask(node, control.Wait(version, fleet, min_peers, ready, timeout))).version
