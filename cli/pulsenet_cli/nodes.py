@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pulsenet._client.connection import Client
+from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, Client
 from pulsenet._disk.control_socket import data_folder
 from pulsenet._errors import UsageError
 from pulsenet._format import control, limits
@@ -17,7 +17,7 @@ from pulsenet._format.invitation import check_name
 from pulsenet._format.ticket import Ticket, decode_ticket
 from pulsenet._format.wire import Role
 from pulsenet_cli import terminal
-from pulsenet_cli.options import BRIEF_STARTUP_SECONDS, DEFAULT_PORT, DataDir, Json, parse_listen
+from pulsenet_cli.options import DEFAULT_PORT, DataDir, Json, parse_listen
 
 _EVERYWHERE = f"0.0.0.0:{DEFAULT_PORT}"
 

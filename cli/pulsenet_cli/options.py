@@ -8,7 +8,6 @@ from typer import Option
 from pulsenet._errors import UsageError
 
 DEFAULT_PORT = 7857
-BRIEF_STARTUP_SECONDS = 5  # A script may start a node, and use it on the next line.
 
 DataDir = Annotated[
     Path | None,

@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from pulsenet._checkpoint.parallel import OnProgress
@@ -26,7 +27,8 @@ def say(*lines: str) -> None:
 
 
 def note(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+    with suppress(OSError):  # If nobody reads the log any more, the weights still matter.
+        print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def result(as_json: bool, fields: Mapping[str, object], lines: Iterable[str]) -> None:
@@ -58,10 +60,7 @@ def start_logging() -> None:
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             text = self.format(record)
-            try:
-                note(*(text.splitlines() if record.exc_info else [text]))
-            except OSError:  # Nobody reads the log any more, and the weights still matter.
-                return
+            note(*(text.splitlines() if record.exc_info else [text]))
 
     handler = Handler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))

@@ -12,10 +12,10 @@ from typer import Argument, Option
 from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import open_all
 from pulsenet._client import publishing, reading, waiting
-from pulsenet._client.connection import Client
+from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, Client
 from pulsenet._errors import PulsenetError
 from pulsenet_cli import terminal, words
-from pulsenet_cli.options import BRIEF_STARTUP_SECONDS, DataDir, Json, Timeout, parse_labels
+from pulsenet_cli.options import DataDir, Json, Timeout, parse_labels
 
 
 def publish(

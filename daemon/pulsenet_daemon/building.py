@@ -3,7 +3,7 @@
 A route that yields only some segments is no failure: the next is planned for the rest.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import msgspec
@@ -15,7 +15,7 @@ from pulsenet._checkpoint.replay import Replay
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
-from pulsenet._rules.planner import Item, Kind, Route, Supply, has_patch, plan
+from pulsenet._rules.planner import Item, Kind, Route, Supply, plan
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.downloads import Downloads
 from pulsenet_daemon.neighbours import Neighbours
@@ -92,17 +92,22 @@ class Builder:
             await self._downloads.segments(route.start.version, start, origins)
         return replay
 
-    async def _patches(self, steps: Iterable[Record]) -> list[Patch]:
-        if lacking := [s for s in steps if not has_patch(self._replica.holdings, s.version)]:
+    async def _patches(self, steps: Sequence[Record]) -> list[Patch]:
+        found: dict[int, Patch] = {}
+
+        def open_stored() -> list[Record]:
+            for step in steps:
+                if step.version not in found and (patch := self._store.patch(step)):
+                    found[step.version] = patch
+            return [step for step in steps if step.version not in found]
+
+        if lacking := await trio.to_thread.run_sync(open_stored):
             await self._downloads.patches(lacking)
+            lacking = await trio.to_thread.run_sync(open_stored)
             await self._take_stock()  # Neighbours can have them while they are applied here.
-        found = await trio.to_thread.run_sync(
-            lambda: {step.version: self._store.patch(step) for step in steps}
-        )
-        if not all(found.values()):
-            await self._take_stock()
-            raise _UnavailableError(Item(Kind.PATCH, v) for v, patch in found.items() if not patch)
-        return list(filter(None, found.values()))
+        if lacking:
+            raise _UnavailableError(Item(Kind.PATCH, step.version) for step in lacking)
+        return [found[step.version] for step in steps]
 
     async def _manifest(self, route: Route) -> Manifest:
         read = partial(trio.to_thread.run_sync, self._store.manifest, route.start)
@@ -117,8 +122,8 @@ class Builder:
         activity = f"Building version {route.target.version}"
         await self._activity.run(activity, partial(draft.fill, replay.make))
         if draft.missing:
-            if route.source is Kind.OWN_COPY and (current := self._replica.current):
-                self._replica.doubt(current.folder.path)
+            if route.source is Kind.OWN_COPY and self._replica.current:
+                self._replica.doubt()
                 await self._activity.run("Checking the weights", self._replica.inspect)
             await self._take_stock()
             raise _UnavailableError([Item(route.source, route.start.version)])

@@ -49,6 +49,8 @@ async def serve(node: Node, listener: socket.socket) -> None:
                 await _attend(node, client, held)
         except* (OSError, EOFError, trio.BrokenResourceError):
             pass  # The client has gone.
+        except* Exception:  # A bug in one command must not stop the weights.
+            log.exception("A command failed unexpectedly.")
         finally:
             room.release()
 
@@ -94,7 +96,7 @@ async def _attend(node: Node, client: trio.socket.SocketType, held: ExitStack) -
                 result = await respond(node, request, descriptors, held)
         except PulsenetError as error:
             result = control.Failure.of(error)
-        except Exception as error:  # A bug in one command must not stop the weights.
+        except Exception as error:
             log.exception("A command failed unexpectedly.")
             result = control.Failure.of(PulsenetError(f"The node failed: {error!r}. See its log."))
         answered.set()

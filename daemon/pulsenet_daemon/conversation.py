@@ -28,6 +28,7 @@ class Conversations:
     ) -> None:
         self._replica, self._heads, self._changes, self._report = replica, heads, changes, report
         self._threads = trio.CapacityLimiter(SERVING_THREADS)
+        self._latest: tuple[trio.Event, Report] | None = None
 
     async def hold(self, neighbour: Neighbour) -> None:
         one_reply = trio.StrictFIFOLock()  # So a slow reader ties up one segment, and no more.
@@ -47,12 +48,18 @@ class Conversations:
         told, told_head, due = None, None, 0.0
         while True:
             changed = self._changes.upcoming
-            report, head = self._report(), self._replica.store.chain.head
+            report, head = self._latest_report(), self._replica.store.chain.head
             if report != told or head != told_head or trio.current_time() >= due:
                 news = head.encoded if head and head != told_head else None
                 await stream.send(messages.encode(msgspec.structs.replace(report, head=news)))
                 told, told_head, due = report, head, trio.current_time() + HEARTBEAT_SECONDS
             await changed.wait()
+
+    def _latest_report(self) -> Report:
+        """Made once for each change, however many neighbours are told."""
+        if not self._latest or self._latest[0].is_set():
+            self._latest = self._changes.upcoming, self._report()
+        return self._latest[1]
 
     async def _listen(self, neighbour: Neighbour, heard: trio.MemoryReceiveChannel[Stream]) -> None:
         stream, head = None, None
@@ -69,8 +76,10 @@ class Conversations:
                 if head := report.head or head:
                     eager = self._replica.current is not None
                     await self._heads.learn(neighbour, head, report.holdings, eager)
-                neighbour.report, neighbour.last_seen = report, time.time()
-                self._changes.notify()
+                neighbour.last_seen = time.time()
+                if report != neighbour.report:
+                    neighbour.report = report
+                    self._changes.notify()
         except NewerFormatError as error:
             raise LinkError(str(error)) from error
         except BadDataError as error:

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 import trio
 
 from pulsenet_daemon.transport import LinkError, Transport
-from pulsenet_daemon.work import Changes
+from pulsenet_daemon.work import Backoff, Changes
 
 log = logging.getLogger("pulsenet.network")
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 5
 _STAGGER_SECONDS = 0.25  # Between the addresses of one peer, so that the first usually does.
 
 
@@ -37,9 +36,10 @@ class Dialler:
                 nursery.start_soon(self._keep_linked, transport, address, delay)
                 peers.append(peer)
 
-    async def _keep_linked(self, transport: Transport, address: str, pause: float) -> None:
+    async def _keep_linked(self, transport: Transport, address: str, delay: float) -> None:
+        backoff = Backoff(first=0.5, longest=5)
+        await trio.sleep(delay)
         while True:
-            await trio.sleep(pause)
             try:
                 await transport.dial(address)
             except LinkError as error:
@@ -47,9 +47,10 @@ class Dialler:
                     log.warning("Cannot reach %s: %s", _place(address), error)
                     self._errors[address] = str(error)
                     self._changes.notify()
-                pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             else:
-                self._errors[address], pause = None, _FIRST_PAUSE_SECONDS
+                self._errors[address] = None
+                backoff.reset()
+            await trio.sleep(backoff.next_pause())
 
 
 def _place(address: str) -> str:

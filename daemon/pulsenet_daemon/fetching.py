@@ -17,6 +17,7 @@ from pulsenet_daemon.transport import LinkError, Stream
 _PROVIDERS = 4
 _BYTES_IN_FLIGHT = 12 << 20  # From each. Segments count at their plain size.
 _REQUESTS_IN_FLIGHT = 256
+_LEAST_BYTES_PER_SECOND = 16_000
 
 
 @dataclass(eq=False)
@@ -64,7 +65,10 @@ class Fetch:
                 want.refused_by.add(neighbour.id)
 
     async def _receive(self, stream: Stream, want: Want, neighbour: Neighbour) -> None:
-        reply = await stream.receive(want.size, PATIENCE_SECONDS)
+        with trio.move_on_after(PATIENCE_SECONDS + want.size / _LEAST_BYTES_PER_SECOND) as limit:
+            reply = await stream.receive(want.size, PATIENCE_SECONDS)
+        if limit.cancelled_caught:
+            raise LinkError("the reply is too slow")
         if reply == NOT_HELD:
             want.claimed = False
             want.refused_by.add(neighbour.id)

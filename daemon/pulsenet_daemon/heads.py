@@ -12,7 +12,7 @@ from pulsenet._format import limits, messages
 from pulsenet._format.record import Signed, verify_record
 from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords, Holdings, Records
 from pulsenet._store.chain import Chain, ForkError
-from pulsenet_daemon.neighbours import PATIENCE_SECONDS, Neighbour
+from pulsenet_daemon.neighbours import LATELY_SECONDS, PATIENCE_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.work import Changes
 
 log = logging.getLogger("pulsenet.chain")
@@ -21,17 +21,21 @@ _REPLY_BYTES = (RECORDS_PER_REPLY + 1) * limits.RECORD_BYTES
 
 
 class Heads:
-    def __init__(self, chain: Chain, changes: Changes) -> None:
-        self._chain, self._changes = chain, changes
+    def __init__(self, chain: Chain, neighbours: Neighbours, changes: Changes) -> None:
+        self._chain, self._neighbours, self._changes = chain, neighbours, changes
         self._extending = trio.Lock()
         self._gossiped: Signed | None = None
-        self._heard = 0
+        self._gossiped_at = 0.0
         self.fault: str | None = None
 
     @property
     def newest(self) -> int | None:
         """The newest version known to be signed, whether or not its record is linked up yet."""
-        return max(self._heard, self._held) or None
+        # Hearsay lapses, or a fork that has gone would leave this node behind for ever.
+        heard = [each.head for each in self._neighbours.linked() if not each.conflict]
+        if self._gossiped and trio.current_time() < self._gossiped_at + LATELY_SECONDS:
+            heard.append(self._gossiped.version)
+        return max([self._held, *heard]) or None
 
     @property
     def _held(self) -> int:
@@ -44,17 +48,19 @@ class Heads:
             return False
         if self._gossiped and signed.version <= self._gossiped.version:
             return False
-        self._gossiped, self._heard = signed, max(self._heard, signed.version)
+        self._gossiped, self._gossiped_at = signed, trio.current_time()
         self._changes.notify()
         return True
 
     async def follow_gossip(self) -> None:
         taken = None
         while True:
-            await self._changes.until(lambda: self._gossiped is not taken)  # noqa: B023
-            taken = self._gossiped
-            with suppress(ForkError, OSError):  # A neighbour's report brings these up as well.
-                await self._extend([taken] if taken else [])
+            changed = self._changes.upcoming
+            if self._gossiped and self._gossiped is not taken:
+                taken = self._gossiped
+                with suppress(ForkError, OSError):  # A neighbour's report brings these up too.
+                    await self._extend([taken])
+            await changed.wait()
 
     async def learn(self, neighbour: Neighbour, head: bytes, wanted: Holdings, eager: bool) -> None:
         """Link up a neighbour's head, and the records back to the oldest state in `wanted`.
@@ -63,7 +69,7 @@ class Heads:
         """
         try:
             signed = verify_record(self._chain.channel, head)
-            self._heard = max(self._heard, signed.version)
+            neighbour.head = signed.version
             await self._reach(neighbour, signed)
             oldest = min(wanted.anchors + wanted.copies, default=signed.version)
             while await self._fill_gap(neighbour, oldest):
@@ -90,7 +96,8 @@ class Heads:
             before = self._held
             if not records or 0 < before < records[0].version - 1:
                 return False
-            await trio.to_thread.run_sync(self._chain.extend, records)
+            if records[-1] != self._chain.head:
+                await trio.to_thread.run_sync(self._chain.extend, records)
         if self._held != before:
             self._changes.notify()
         return True

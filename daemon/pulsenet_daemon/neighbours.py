@@ -22,6 +22,7 @@ class Neighbour:
     def __init__(self, link: Link, hello: Hello) -> None:
         self.link, self.hello, self.id = link, hello, link.peer_id
         self.report: Report | None = None
+        self.head = 0
         self.last_seen = time.time()
         self.conflict: str | None = None  # Why its head cannot be followed.
         self.offence: str | None = None
@@ -80,7 +81,10 @@ class Neighbours:
 
     def __iter__(self) -> Iterator[Neighbour]:
         """Those that are linked, and have said where they are."""
-        return iter([each for each in self._linked.values() if each.report and each.is_linked])
+        return iter([each for each in self.linked() if each.report])
+
+    def linked(self) -> list[Neighbour]:
+        return [each for each in self._linked.values() if each.is_linked]
 
     def lately(self) -> list[Neighbour]:
         since = trio.current_time() - LATELY_SECONDS

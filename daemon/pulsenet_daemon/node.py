@@ -3,7 +3,7 @@
 import trio
 
 from pulsenet._format import limits
-from pulsenet._format.control import Status
+from pulsenet._format.control import Status, sendable
 from pulsenet._format.wire import REASON_LENGTH, Hello, Report, State
 from pulsenet._rules.condition import Facts, condition
 from pulsenet._store.home import Identity
@@ -31,7 +31,7 @@ class Node:
         self._membership = identity.ticket.membership
         self.changes, self.activity, self.neighbours = Changes(), Activity(), Neighbours()
         self.replica = Replica(settings.data_dir, settings.weights_dir, self._membership.channel)
-        self.heads = Heads(self.replica.store.chain, self.changes)
+        self.heads = Heads(self.replica.store.chain, self.neighbours, self.changes)
         self.reconciler = Reconciler(self.replica, self.neighbours, self.activity, self.changes)
         self._dialler = Dialler(settings.peers + identity.ticket.addresses, self.changes)
         self._conversations = Conversations(self.replica, self.heads, self.changes, self._report)
@@ -78,7 +78,7 @@ class Node:
     def condition(self) -> tuple[State, str | None]:
         copy = self.replica.copy
         conflicts = (neighbour.conflict for neighbour in self.neighbours if neighbour.conflict)
-        return condition(
+        state, reason = condition(
             Facts(
                 is_trainer=self.settings.role == "trainer",
                 head=self.heads.newest,
@@ -90,6 +90,7 @@ class Node:
                 dial_error=self._dialler.error,
             )
         )
+        return state, reason and sendable(reason)
 
     def status(self) -> Status:
         copy, current = self.replica.copy, self.replica.current
@@ -122,6 +123,6 @@ class Node:
         return Report(
             state=state,
             holdings=self.replica.holdings,
-            reason=reason and reason[:REASON_LENGTH].encode(errors="replace").decode(),
+            reason=reason and reason[:REASON_LENGTH],
             version=current.record.version if current else None,
         )

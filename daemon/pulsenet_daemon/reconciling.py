@@ -1,18 +1,22 @@
-"""The one loop that changes a node's weights. Everything else only wakes it."""
+"""The one owner of a node's weights. A loop keeps them current, and all else only wakes it."""
 
 import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 import trio
 
-from pulsenet._errors import PulsenetError
+from pulsenet._checkpoint.folder import Folder
+from pulsenet._checkpoint.parallel import OnProgress
+from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format.control import Verified, sendable
+from pulsenet._format.record import Record, Signed
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.building import Builder
 from pulsenet_daemon.neighbours import Neighbours
-from pulsenet_daemon.work import Activity, Changes, explained
+from pulsenet_daemon.work import Activity, Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
-
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 30
 
 
 class Reconciler:
@@ -21,10 +25,50 @@ class Reconciler:
     ) -> None:
         self._replica, self._neighbours = replica, neighbours
         self._activity, self._changes = activity, changes
-        self.builder = Builder(replica, neighbours, activity, changes)
-        self.lock = trio.StrictFIFOLock()  # Held by whoever changes the replica.
-        self.fault: str | None = None
+        self._builder = Builder(replica, neighbours, activity, changes)
+        self._lock = trio.StrictFIFOLock()
+        self._backoff = Backoff(first=1, longest=30)
+        self._tried: object = None
         self._stalled_since: float | None = None
+        self.fault: str | None = None
+
+    async def run(self) -> None:
+        while True:
+            changed, fault = self._changes.upcoming, self.fault
+            try:
+                with explained():
+                    async with self._turn():
+                        await self._step()
+            except PulsenetError as error:
+                self.fault = str(error)
+            if self.fault != fault:
+                log.warning("%s", self.fault or "The fault has cleared.")
+                self._changes.notify()
+            await changed.wait()
+
+    async def publish(self, work: Callable[[OnProgress], Signed]) -> Signed:
+        async with self._turn():
+            try:
+                await self._catch_up()
+                return await self._activity.run("Publishing", work)
+            except BadDataError:  # The base is damaged, and is repaired as on any peer.
+                self._replica.doubt()
+                await self._catch_up()
+                return await self._activity.run("Publishing", work)
+
+    async def rebuild(self, version: int) -> tuple[Record, Folder] | None:
+        """An older version, in a folder that is soon collected unless it is leased."""
+        async with self._turn():
+            return await self._builder.build(version, version)
+
+    async def verify(self, repair: bool) -> Verified:
+        async with self._turn():
+            found = remaining = await self._activity.run("Verifying", self._replica.damage)
+            if found and repair:
+                await self._catch_up()
+                await self._tidy()
+                remaining = await self._activity.run("Verifying", self._replica.damage)
+        return Verified([*map(sendable, found)], [*map(sendable, remaining)])
 
     @property
     def idle_seconds(self) -> float:
@@ -40,64 +84,58 @@ class Reconciler:
         elif self._stalled_since is None or self._activity.progress:
             self._stalled_since = trio.current_time()
 
-    async def run(self) -> None:
-        tried, pause, retry_at = None, 0, 0.0
-        while True:
-            changed = self._changes.upcoming
-            async with self.lock:
-                try:
-                    with explained():
-                        await self._inspect()
-                        # A try may hash the whole model, so repeat a failed one only slowly.
-                        if (situation := self._situation()) != tried:
-                            tried, pause, retry_at = situation, 0, 0.0
-                        if trio.current_time() >= retry_at:
-                            try:
-                                await self.catch_up()
-                                await self.tidy()
-                            finally:
-                                pause = min(
-                                    2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS
-                                )
-                                retry_at = trio.current_time() + pause
-                            self._set_fault(None)
-                except PulsenetError as error:
-                    self._set_fault(str(error))
-            await changed.wait()
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        async with self._lock:
+            before = self._own_situation()
+            try:
+                yield
+            finally:
+                if self._own_situation() != before:
+                    self._changes.notify()
 
-    async def catch_up(self) -> None:
-        """Move to the newest version in reach, once. The caller holds the lock."""
+    async def _step(self) -> None:
+        """A try may hash the whole model, so one that failed is repeated only slowly."""
+        if not self.fault:
+            await self._inspect()
+        situation = self._own_situation(), {(each.id, each.holdings) for each in self._neighbours}
+        if situation != self._tried:
+            self._backoff.reset()
+        elif not self._backoff.is_due:
+            return
+        self._tried = situation
+        try:
+            await self._catch_up()
+            await self._tidy()
+        finally:
+            self._backoff.next_pause()
+        self.fault = None
+
+    async def _catch_up(self) -> None:
+        """Move to the newest version in reach, once."""
         await self._inspect()
         replica, head = self._replica, self._replica.store.chain.head
         lowest = replica.position + bool(replica.current)
-        if head and head.version >= lowest and (built := await self.builder.build(lowest, None)):
-            try:
-                await trio.to_thread.run_sync(replica.switch, *built)
-            finally:
-                self._changes.notify()
+        if not head or head.version < lowest:
+            return
+        if built := await self._builder.build(lowest, None):
+            await trio.to_thread.run_sync(replica.switch, *built)
             log.info("Version %d is verified.", built[0].version)
+            self.fault = None
+            self._changes.notify()
+        else:
+            await trio.to_thread.run_sync(replica.store.drop_stale_downloads, replica.position)
 
-    async def tidy(self) -> None:
-        """The caller holds the lock."""
+    async def _tidy(self) -> None:
         if not self._replica.is_tidy:
             await self._activity.run("Cutting an anchor", self._replica.tidy)
-            if self._replica.is_tidy:
-                self._changes.notify()
 
     async def _inspect(self) -> None:
-        before = self._replica.copy, self._replica.holdings
+        before = self._replica.copy
         await self._activity.run("Checking the weights", self._replica.inspect)
-        if (self._replica.copy, self._replica.holdings) != before:
+        if self._replica.copy is not before:
             self._changes.notify()
 
-    def _situation(self) -> object:
+    def _own_situation(self) -> object:
         replica = self._replica
-        offers = {(each.id, each.holdings) for each in self._neighbours}
-        return replica.store.chain.head, replica.copy, replica.holdings, replica.is_tidy, offers
-
-    def _set_fault(self, fault: str | None) -> None:
-        if fault != self.fault:
-            if fault:
-                log.error("Cannot advance. %s", fault)
-            self.fault = fault
-            self._changes.notify()
+        return replica.store.chain.head, replica.copy, replica.holdings, replica.is_tidy

@@ -45,6 +45,6 @@ def _pack(replica: Replica, segment_hash: bytes) -> bytes | None:
         copy.folder.read_checked(segment, plain)
     except BadDataError:
         if not copy.damaged_files:
-            replica.doubt(copy.folder.path)
+            replica.doubt(copy)
         return None
     return _codec.pack(plain, segment.dtype)

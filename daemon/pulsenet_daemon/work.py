@@ -1,5 +1,6 @@
 """How the node's tasks wake each other, and hand blocking work to threads."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -25,10 +26,29 @@ class Changes:
         self.upcoming.set()
         self.upcoming = trio.Event()
 
-    async def until(self, condition: Callable[[], T | None]) -> T:
-        while not (result := condition()):
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
             await self.upcoming.wait()
-        return result
+
+
+class Backoff:
+    """Pauses that double, up to a limit."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first, self._longest = first, longest
+        self.reset()
+
+    @property
+    def is_due(self) -> bool:
+        return trio.current_time() >= self._due
+
+    def reset(self) -> None:
+        self._pause, self._due = self._first, -math.inf
+
+    def next_pause(self) -> float:
+        pause, self._pause = self._pause, min(2 * self._pause, self._longest)
+        self._due = trio.current_time() + pause
+        return pause
 
 
 class Activity:

@@ -133,9 +133,15 @@ class Subscriber(_Handle):
         """
         from pulsenet._client.loading import Destination
 
-        load = Destination(weights).load
-        with _explained():
-            return reading.read_version(self._client, None, timeout, True, load).version
+        destination = Destination(weights)
+        try:
+            with _explained():
+                read = reading.read_version(self._client, None, timeout, True, destination.load)
+        except PulsenetError as error:
+            if destination.is_touched:
+                raise type(error)(f"{error} The tensors are half updated: sync again.") from error
+            raise
+        return read.version
 
     def wait(self, version: int | None = None, *, timeout: float | None = None) -> int:
         """Return the node's version, once that is `version` or later. The default is the head."""

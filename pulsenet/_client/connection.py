@@ -17,6 +17,7 @@ M = TypeVar("M", bound=messages.Tagged)
 ShowProgress = Callable[[Progress], None]
 
 STARTUP_SECONDS = 30
+BRIEF_STARTUP_SECONDS = 5  # A script may start a node, and use it on the next line.
 _POLL_SECONDS = 0.05
 
 

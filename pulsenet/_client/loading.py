@@ -24,6 +24,7 @@ _MOST_NAMED = 3
 class Destination:
     def __init__(self, weights: Any) -> None:
         self._tensors = dict(named_tensors(weights))
+        self.is_touched = False
 
     def load(self, folder: Folder) -> None:
         layout = folder.manifest.layout
@@ -42,6 +43,7 @@ class Destination:
                         target.view(-1)[start : start + len(values)].copy_(values)
 
         self._synchronize()
+        self.is_touched = True
         for_each(layout.segments, load_one, unwatched)
         with torch.inference_mode():
             for name, group in targets.items():

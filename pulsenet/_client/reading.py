@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pulsenet._checkpoint import output
 from pulsenet._checkpoint.draft import Made
 from pulsenet._checkpoint.folder import Folder
-from pulsenet._client.connection import STARTUP_SECONDS, Client
+from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, STARTUP_SECONDS, Client
 from pulsenet._client.waiting import Deadline, persist
 from pulsenet._disk import lease
 from pulsenet._errors import BadDataError, PulsenetError
@@ -18,7 +18,6 @@ from pulsenet._format.manifest import decode_manifest
 from pulsenet._format.record import Record, check_version
 
 _TRIES = 3
-_BRIEF_STARTUP_SECONDS = 5
 
 
 class Held(NamedTuple):
@@ -50,7 +49,7 @@ def hold(
         )
 
     for _ in range(_TRIES):
-        startup = STARTUP_SECONDS if patient else _BRIEF_STARTUP_SECONDS
+        startup = STARTUP_SECONDS if patient else BRIEF_STARTUP_SECONDS
         if isinstance(found := persist(client, deadline, ask, startup), Held):
             return found
         damaged = found

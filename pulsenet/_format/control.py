@@ -10,13 +10,17 @@ from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeout
 from pulsenet._format import limits
 from pulsenet._format.messages import Count, Message, Tagged, encode
 from pulsenet._format.record import Record
-from pulsenet._format.wire import State
 
 LENGTH = struct.Struct("!I")
 REQUEST_BYTES = limits.FILES * limits.FILE_NAME_BYTES + (1 << 20)
 DESCRIPTORS_PER_MESSAGE = 200  # Linux takes at most 253.
 
 _ERRORS = (PulsenetError, UsageError, NoNodeError, WaitTimeoutError)
+
+
+def sendable(text: str) -> str:
+    """A file's name need not be UTF-8, and a message must be."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def frame(message: Message) -> bytes:
@@ -37,7 +41,7 @@ class Failure(Tagged, frozen=True):
     @classmethod
     def of(cls, error: PulsenetError) -> "Failure":
         kind = next(kind for kind in type(error).__mro__ if kind in _ERRORS)
-        return cls(kind.__name__, str(error))
+        return cls(kind.__name__, sendable(str(error)))
 
     def error(self) -> PulsenetError:
         kinds = {kind.__name__: kind for kind in _ERRORS}
@@ -64,7 +68,7 @@ class Status(Tagged, frozen=True):
     name: str
     channel: str
     role: str
-    state: State
+    state: str
     reason: str | None
     head: int | None
     version: int | None

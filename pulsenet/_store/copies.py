@@ -30,10 +30,14 @@ class Copies:
         for unfinished in folder.glob(".pulsenet-*"):
             _remove(unfinished)
 
+    @property
+    def linked_version(self) -> int:
+        linked = self._linked()
+        return _version(linked) if linked and _COPY.fullmatch(linked.name) else 0
+
     def newest(self, version: int) -> Path | None:
         """The copy of a version that was last in use, if any is left."""
-        link = self.folder / CURRENT
-        linked = self.folder / link.readlink() if link.is_symlink() else None
+        linked = self._linked()
         found = [path for path in self._copies() if _version(path) == version]
         return linked if linked in found else next(iter(found), None)
 
@@ -75,6 +79,10 @@ class Copies:
         for copy in self._retired(sparing)[1:]:
             with self._taken(copy):
                 pass
+
+    def _linked(self) -> Path | None:
+        link = self.folder / CURRENT
+        return self.folder / link.readlink() if link.is_symlink() else None
 
     def _copies(self) -> list[Path]:
         found = (path for path in self.folder.iterdir() if _COPY.fullmatch(path.name))

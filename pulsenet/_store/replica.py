@@ -35,11 +35,13 @@ class Replica:
         self._data_dir = data_dir
         self.store = Store(data_dir / "store", channel)
         self.copies = Copies(weights_dir)
-        self.position = home.read_position(data_dir)
+        # If the position is lost, the link still shows how far the node had got.
+        linked = min(self.copies.linked_version, self.store.chain.highest)
+        self.position = home.read_position(data_dir) or linked
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.
         self.holdings = Holdings()
         self._resumed = False
-        self._doubted: Path | None = None
+        self._doubted: Copy | None = None
         self._tidied: tuple[Path, int] | None = None
         self._replaced = 0
 
@@ -56,17 +58,15 @@ class Replica:
     def is_tidy(self) -> bool:
         return not self.current or self._tidied == (self.current.folder.path, self.store.losses)
 
-    def doubt(self, path: Path) -> None:
-        """Have the next `inspect` hash this copy, even if nothing seems to have touched it."""
-        self._doubted = path
+    def doubt(self, copy: Copy | None = None) -> None:
+        """Have the next `inspect` hash the copy in use, unless that is no longer `copy`."""
+        self._doubted = copy or self.copy
 
     def inspect(self, on_progress: OnProgress) -> None:
         """Hash the copy if it may have changed, and withdraw it if it has."""
         if not self._resumed:
             self._resume(on_progress)
-        elif (copy := self.copy) and (
-            self._doubted == copy.folder.path or copy.stamps != copy.folder.stamps()
-        ):
+        elif (copy := self.copy) and (self._doubted is copy or copy.stamps != copy.folder.stamps()):
             self._check(copy.record, copy.folder, on_progress)
 
     def draft(self, layout: Layout) -> Draft:
@@ -90,12 +90,16 @@ class Replica:
         store, record, folder = self.store, current.record, current.folder
         losses = store.losses
         history = store.chain.history(record.version)
-        if needs_anchor(history, store.whole_anchors().keys(), store.patches.roots().keys()):
+        if needs_anchor(history, store.whole_anchors(), store.patches.roots().keys()):
             try:
                 store.pack(folder.manifest.layout, folder.read_checked, on_progress)
             except BadDataError:
-                self.doubt(folder.path)
+                self.doubt()
                 return
+            except OSError:
+                store.collect(record.version, anchors_kept=1)  # Make room for the next try.
+                self.take_stock()
+                raise
             store.add_anchor(record.version, folder.manifest, record.manifest.chunk_size)
         store.keep_manifest(record, folder.manifest)
         store.collect(record.version)
@@ -112,8 +116,7 @@ class Replica:
         found = self.store.damage(self.holdings, on_progress)
         if found:
             self._tidied = None
-        if self.copy:
-            self.doubt(self.copy.folder.path)
+        self.doubt()
         self.inspect(on_progress)
         self.take_stock()
         if copy := self.copy:

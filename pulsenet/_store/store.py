@@ -6,6 +6,7 @@ last. Whatever is found damaged is dropped, and counted in `losses`.
 
 import logging
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from pulsenet import _codec
@@ -31,12 +32,14 @@ log = logging.getLogger("pulsenet.store")
 class Store:
     def __init__(self, folder: Path, channel: bytes) -> None:
         folder.mkdir(exist_ok=True)
-        self.losses = 0
+        self.losses, self._segments_folder = 0, folder / "segments"
         self.chain = Chain(folder / "records", channel)
         self.patches = Blobs(folder / "patches", self._note_loss)
         self.manifests = Blobs(folder / "manifests", self._note_loss)
         self.anchors = Blobs(folder / "anchors", self._note_loss)
-        self.segments = Segments(folder / "segments", self._note_loss)
+        self.segments = Segments(self._segments_folder, self._note_loss)
+        self._whole: set[int] = set()
+        self._whole_when: object = None
         files.sync(folder)
         files.sync(folder.parent)
         self.drop_unsigned()
@@ -103,30 +106,43 @@ class Store:
     def add_anchor(self, version: int, manifest: Manifest, chunk_size: int | None = None) -> None:
         self.segments.sync(_hashes(manifest))
         self.anchors.put(version, manifest.encode(), chunk_size)
+        self._whole_when = None
 
     def keep_if_whole(self, record: Record, manifest: Manifest) -> None:
         """Make an anchor of a version that was downloaded, if all of it was."""
         if self.is_whole(manifest):
             self.add_anchor(record.version, manifest, record.manifest.chunk_size)
 
-    def whole_anchors(self) -> dict[int, Manifest]:
-        return {v: manifest for v, manifest in self._anchors() if self.is_whole(manifest)}
+    def whole_anchors(self) -> set[int]:
+        """Asked several times a step, so the answer is kept until an anchor or segment goes."""
+        known = self.anchors.roots(), self.losses, self._segments_folder.stat().st_ctime_ns
+        if known != self._whole_when:
+            held = self.segments.hashes()
+            self._whole = {v for v, manifest in self._anchors() if _hashes(manifest) <= held}
+            self._whole_when = known
+        return self._whole
 
     def drop_unsigned(self) -> None:
         """Remove what a publish left behind when it stopped short of its record."""
         for blobs in self.patches, self.manifests, self.anchors:
             blobs.keep(lambda version: version <= self.chain.highest)
 
-    def collect(self, current: int) -> None:
+    def collect(self, current: int, anchors_kept: int = ANCHORS_KEPT) -> None:
         """Keep the newest anchors and the patches since. One of them must lead to `current`."""
-        anchors = dict(sorted(self.whole_anchors().items())[-ANCHORS_KEPT:])
-        if not anchors:
-            return
+        anchors = sorted(self.whole_anchors())[-anchors_kept:]
         self.anchors.keep(lambda version: version in anchors)
-        self.patches.keep(lambda version: version >= min(anchors))
         self.manifests.keep(lambda version: version >= current)
-        wanted = [*anchors.values(), *(m for v, m in self._all(self.manifests) if v > current)]
-        self.segments.keep(set().union(*map(_hashes, wanted)))
+        self.patches.keep(lambda version: version >= min(anchors, default=current))
+        self._collect_segments(but_for=current)
+
+    def drop_stale_downloads(self, position: int) -> None:
+        """Joins that never finish must not fill the disk. The newest may still be resumed."""
+        begun = sorted(self.manifests.roots().keys() - {position})
+        if stale := begun[:-ANCHORS_KEPT]:
+            self.manifests.keep(lambda version: version not in stale)
+            oldest = min(self.manifests.roots() | self.anchors.roots())
+            self.patches.keep(lambda version: version >= oldest)
+            self._collect_segments(but_for=position)
 
     def damage(self, held: Holdings, on_progress: OnProgress) -> list[str]:
         """Read everything again, and name what is damaged, or was `held` and is gone."""
@@ -148,6 +164,14 @@ class Store:
             except BadDataError:
                 found.append(f"the anchor of version {version}")
         return found
+
+    def _collect_segments(self, but_for: int) -> None:
+        """Keep what anchors and downloads name. The manifest `but_for` is the working copy's."""
+        wanted: set[bytes] = set()
+        downloads = (each for each in self._all(self.manifests) if each[0] != but_for)
+        for _, manifest in chain(self._anchors(), downloads):
+            wanted |= _hashes(manifest)
+        self.segments.keep(wanted)
 
     def _anchors(self) -> Iterator[tuple[int, Manifest]]:
         return self._all(self.anchors)

@@ -87,6 +87,13 @@ def test_verify_exits_1_while_damage_remains(pair):
     pair.on("peer", "verify")
 
 
+def test_a_stray_file_whose_name_is_not_utf8_is_only_damage(pair):
+    pair.publish()
+    (pair.folder / "trainer/weights/current/caf\udce9.txt").touch()
+    pair.on("trainer", "verify", "--repair")
+    assert len(files_of(pair.json("trainer", "status")["path"])) == 3
+
+
 def test_a_label_cannot_drive_the_terminal(pair):
     pair.publish("--label", "note=\x1b[2J[red]x\nforged")
     assert pair.on("trainer", "log", "--last", 1).stdout.endswith("note=\\x1b[2J[red]x\\nforged\n")

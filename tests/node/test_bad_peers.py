@@ -118,6 +118,10 @@ async def test_a_fork_is_reported_and_never_followed(cluster, autojump_clock, st
     for node in peer, twin:
         assert (node.status().state, "forked" in node.status().reason) == ("stuck", True)
 
+    await cluster.stop(twin)
+    await trio.sleep(40)
+    assert (peer.status().state, peer.status().head) == ("current", 2)
+
 
 async def test_a_trainer_restored_from_a_backup_catches_up_before_it_signs(cluster, autojump_clock):
     trainer, peer = await cluster.trainer(), await cluster.peer()

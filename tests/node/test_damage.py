@@ -121,7 +121,7 @@ async def test_a_damaged_store_is_not_passed_on_and_a_join_still_ends(
 async def test_only_the_bad_segments_are_fetched_when_the_anchor_is_gone_too(
     cluster, autojump_clock
 ):
-    trainer, peer = await following(cluster)
+    _, peer = await following(cluster)
     for segment in stored(peer, "segments"):
         segment.unlink()
     before = peer.transport.bytes_received
@@ -203,3 +203,62 @@ async def test_a_full_disk_keeps_the_last_version_and_says_so(cluster, autojump_
         assert "No space left" in trainer.status().peers[0].reason
     await cluster.expect(peer, seconds=40)
     assert peer.status().reason is None
+
+
+async def test_a_copy_touched_a_moment_ago_is_not_handed_out(cluster, autojump_clock):
+    _, peer = await following(cluster)
+    flip_byte(copy_of(peer) / SHARD)
+    located = await ask(peer, control.Locate(None, None, patient=False))
+    assert files_of(located.path) == cluster.published[3]
+
+
+async def test_a_copy_that_a_client_found_damaged_is_replaced(cluster, autojump_clock, unnoticed):
+    _, peer = await following(cluster)
+    flip_byte(copy_of(peer) / SHARD)
+    located = await ask(peer, control.Locate(None, None, False, damaged=peer.status().path))
+    assert files_of(located.path) == cluster.published[3]
+
+
+async def test_a_lost_position_does_not_send_a_node_backwards(cluster, autojump_clock):
+    trainer, peer = await following(cluster)
+    await cluster.stop(trainer)
+    await cluster.stop(peer)
+    flip_byte(stored(peer, "patches")[-1])
+    (peer.settings.data_dir / "position").write_bytes(b"?")
+    peer = await cluster.peer()
+    await trio.sleep(5)
+    await cluster.expect(peer, 3)
+
+
+async def test_a_damaged_patch_is_fetched_again_rather_than_the_weights(cluster, autojump_clock):
+    _, peer = await following(cluster)
+    before = peer.transport.bytes_received
+    flip_byte(stored(peer, "patches")[-1])
+    shutil.rmtree(copy_of(peer))
+    await trio.sleep(3)
+    await cluster.expect(peer)
+    assert 500 < peer.transport.bytes_received - before < 5000
+
+
+async def test_a_trainer_with_room_for_two_anchors_goes_on(cluster, autojump_clock, monkeypatch):
+    trainer = await cluster.trainer(anchor_every=2)
+    put = trainer.replica.store.segments.put
+
+    def put_within_quota(*arguments):
+        if len(stored(trainer, "segments")) >= 8:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        put(*arguments)
+
+    monkeypatch.setattr(trainer.replica.store.segments, "put", put_within_quota)
+    await cluster.publish(trainer, steps=7)
+    await trio.sleep(5)
+    assert (trainer.status().state, trainer.replica.holdings.anchors[-1]) == ("current", 7)
+
+
+async def test_joins_that_never_finish_do_not_fill_the_disk(cluster, autojump_clock):
+    trainer, peer = await cluster.trainer(anchor_every=1), await cluster.peer()
+    cluster.network.tamper = lambda *route: b"" if len(route[-1]) > 70_000 else route[-1]
+    await cluster.publish(trainer, steps=12)
+    assert peer.status().version is None
+    assert len(stored(peer, "segments")) == 2 * 2 + 1
+    assert len(stored(peer, "patches")) <= 2
