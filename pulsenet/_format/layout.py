@@ -60,7 +60,7 @@ class Layout:
 def layout_of(files: Iterable[File]) -> Layout:
     parts: list[bytes] = []
     for file in sorted(files):
-        name = file.name.encode()
+        name = _safe(file.name).encode()
         parts += _FILE.pack(len(name), file.size, len(file.header)), name, file.header
     return decode_layout(b"".join(parts))
 
@@ -96,7 +96,7 @@ def _files(encoded: bytes) -> Iterator[File]:
             name_length, size, header_length = _FILE.unpack_from(encoded, at)
             fields = struct.Struct(f"{_FILE.size}x{name_length}s{header_length}s")
             name, header = fields.unpack_from(encoded, at)
-            yield File(name.decode(), size, header)
+            yield File(_safe(name.decode()), size, header)
             at += fields.size
             if at == len(encoded):
                 return
@@ -105,14 +105,22 @@ def _files(encoded: bytes) -> Iterator[File]:
     raise BadDataError(f"A version is over the limit of {limits.FILES:,} files.")
 
 
-def _check_names(names: list[str]) -> None:
+def _safe(name: str) -> str:
     """A signature does not make a name safe: each must stay inside the version's folder."""
+    escapes = {"", ".", ".."} & set(name.split("/"))
+    if escapes or not name.isprintable() or len(name.encode()) > limits.FILE_NAME_BYTES:
+        raise _bad_name(name)
+    return name
+
+
+def _bad_name(name: str) -> BadDataError:
+    return BadDataError(f"A version may not hold a file named {name[:200]!r}. Rename it.")
+
+
+def _check_names(names: list[str]) -> None:
     folders = {str(folder) for name in names for folder in PurePosixPath(name).parents}
-    for name in names:
-        escapes = {"", ".", ".."} & set(name.split("/"))
-        too_long = len(name.encode()) > limits.FILE_NAME_BYTES
-        if escapes or too_long or name in folders or not name.isprintable():
-            raise BadDataError(f"A version may not hold a file named {name[:200]!r}. Rename it.")
+    if clashes := folders.intersection(names):
+        raise _bad_name(min(clashes))
     if names != sorted(set(names)):
         raise BadDataError("A version's files are repeated or out of order.")
 

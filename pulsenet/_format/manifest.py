@@ -43,6 +43,8 @@ def decode_manifest(data: bytes) -> Manifest:
     _, version, layout_length = _HEADER.unpack_from(data)
     if version > _FORMAT:
         raise NewerFormatError("A manifest")
+    if version != _FORMAT:
+        raise BadDataError("A manifest is malformed.")
     end = _HEADER.size + layout_length
     layout = decode_layout(data[_HEADER.size : end])
     if len(data) - end != len(layout.segments) * HASH_BYTES:

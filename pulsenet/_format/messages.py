@@ -1,7 +1,7 @@
 """Typed msgpack maps, for everything that is signed, sent or stored with named fields.
 
-A fleet is upgraded host by host. So every map carries the format's version, and a reader ignores
-a key that it does not know unless the map lists it under `requires`.
+A fleet is upgraded host by host. So every message carries the format's version, and a reader
+ignores a key that it does not know unless the message lists it under `requires`.
 """
 
 from typing import Annotated, Any, TypeVar, cast
