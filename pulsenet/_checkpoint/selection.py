@@ -5,7 +5,7 @@ The choice is an allow-list, so that no pickle, optimizer state or log is ever s
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -17,15 +17,18 @@ _WANTED = re.compile(
     r".*\.(safetensors|json|jinja2?|txt|model(\.v\d+\w*)?|tiktoken|spm|bpe|vocab|codes|py|md)"
     r"|(licen[cs]e|notice)"
 )
+# A model's own code may have any name, and only text can be a log.
 _TRAINING_FILE = re.compile(
-    r"(optim(izer)?|scheduler(?!_config)|scaler|rng_state|random_states|trainer_state"
-    r"|training_args|zero_to_fp32|\w+_results|stdout|stderr|nohup)([._-].*)?"
-    r"|(.*[._-])?logs?([._-].*)?"
+    r"zero_to_fp32\.py|(?!.*\.py$)("
+    r"(optim|(.*[._-])?(optimizer|optim_states?)|scheduler(?!_config)|scaler|rng_state"
+    r"|random_states|trainer_state|training_args|\w+_results|stdout|stderr|nohup)([._-].*)?"
+    r"|(.*[._-])?logs?([._-].*)?\.(txt|json|md))"
 )
 # Other checkpoints, logs, and the same weights in other formats.
 _TRAINING_FOLDER = re.compile(
-    r"(checkpoint|(global_)?step|epoch|iter)[-_]?\d+|checkpoints?|optim(izer)?([-_].*)?"
-    r"|runs|logs?|wandb|tensorboard|mlruns|completions|original|onnx|openvino|coreml|__pycache__"
+    r"(.*[-_])?((checkpoint|ckpt)s?\d*|(step|epoch|iter)[-_]?\d+)([-_].*)?|optim(izer)?([-_].*)?"
+    r"|snapshots|runs|logs?|wandb|tensorboard|mlruns|completions|original|onnx|openvino|coreml"
+    r"|__pycache__|lost\+found"
 )
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})\.safetensors")
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".distcp")
@@ -58,7 +61,7 @@ def select(path: Path) -> Selection:
                 "Give the folder of one checkpoint, or save it in larger shards."
             )
     if not any(name.endswith(SUFFIX) for name in selection.files):
-        raise PulsenetError(f"{path} has no {SUFFIX} file. {_way_in(selection.left_out)}")
+        raise PulsenetError(f"{path} has no {SUFFIX} file. {_way_in(path, selection.left_out)}")
     _check_shards(path, selection.files)
     return selection
 
@@ -81,11 +84,14 @@ def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
             raise PulsenetError(f"{entry} links to a file that is gone. Restore or download it.")
 
 
-def _way_in(left_out: list[str]) -> str:
-    if weights := [name for name in left_out if name.endswith(_OTHER_WEIGHTS)]:
-        return f"{weights[0]} is in another format: save the model as safetensors."
-    if numbered := [name for name in left_out if re.search(r"\d/$", name)]:
-        return f"Give one checkpoint inside it, such as {numbered[-1]}."
+def _way_in(folder: Path, left_out: list[str]) -> str:
+    for name in left_out:
+        if name.endswith(_OTHER_WEIGHTS) and not _TRAINING_FILE.fullmatch(Path(name).name):
+            return f"{name} is in another format: save the model as safetensors."
+    found = (path for depth in (1, 2, 3) for path in folder.glob("*/" * depth + f"*{SUFFIX}"))
+    if inner := sorted({str(path.parent.relative_to(folder)) for path in found}):
+        latest = max(inner, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
+        return f"Give one checkpoint inside it, such as {latest}/."
     return "Give the folder that the trainer saved the model in."
 
 
@@ -95,8 +101,7 @@ def _check_shards(folder: Path, files: dict[str, Path]) -> None:
         if name.endswith(f"{SUFFIX}.index.json"):
             expected |= {str(PurePosixPath(name).parent / shard) for shard in _indexed(path)}
     # Shards' own names give their count, but some models number theirs loosely: an index wins.
-    counted = {shard.group("stem", "count") for shard in map(_SHARD.fullmatch, files) if shard}
-    for stem, count in () if expected else counted:
+    for stem, count in _series(files) - _series(expected):
         first = 0 if f"{stem}-00000-of-{count}{SUFFIX}" in files else 1
         numbers = range(first, first + int(count))
         expected |= {f"{stem}-{number:05}-of-{count}{SUFFIX}" for number in numbers}
@@ -106,6 +111,10 @@ def _check_shards(folder: Path, files: dict[str, Path]) -> None:
             f"{folder} lacks the shard {missing[0]}{others}. "
             "Wait until the checkpoint is written in full, or save it again."
         )
+
+
+def _series(names: Iterable[str]) -> set[tuple[str, str]]:
+    return {(shard["stem"], shard["count"]) for shard in map(_SHARD.fullmatch, names) if shard}
 
 
 def _indexed(index: Path) -> set[str]:
