@@ -73,9 +73,13 @@ def apply(old: Path, patch_file: Path, new: Path, watch: Watch) -> Applied:
             raise PulsenetError(_wrong_base(old, base.state, patch))
         replay = Replay(base, before.read, [patch])
         as_file = old.is_file() and len(replay.layout.files) == 1
-        output.write_checkpoint(
-            new, replay.layout, replay.state, replay.make, watch("Applying"), as_file=as_file
-        )
+        try:
+            output.write_checkpoint(
+                new, replay.layout, replay.state, replay.make, watch("Applying"), as_file=as_file
+            )
+        except BadDataError:
+            before.check_unchanged()  # The likeliest cause, since both inputs were just hashed.
+            raise
     return Applied(replay.state.hex(), time.perf_counter() - began)
 
 

@@ -1,5 +1,6 @@
 """Write a checkpoint where a user asked for it: all of it, verified, or nothing."""
 
+import os
 import secrets
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from pulsenet._format.layout import Layout
 
 
 def check_vacant(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
         raise PulsenetError(f"{path} already exists. Remove it, or name another place.")
 
 
