@@ -36,8 +36,9 @@ class Folder:
     def stamps(self) -> Stamps:
         """Changes with any write to the folder, at the cost of one `stat` for each file."""
         found = {}
-        for parent, _, names in os.walk(self.path):
-            for path in (Path(parent, name) for name in names):
+        for parent, folders, names in os.walk(self.path):
+            links = [name for name in folders if Path(parent, name).is_symlink()]
+            for path in (Path(parent, name) for name in names + links):
                 try:
                     status = path.lstat()
                 except FileNotFoundError:

@@ -33,10 +33,13 @@ class Chain:
         self._versions = {int(path.name) for path in folder.iterdir() if path.name.isdecimal()}
         # A damaged record still shows that its number is taken.
         self.highest = max(self._versions, default=0)
+        self.head: Signed | None = None
         newest_first = map(self.get, sorted(self._versions, reverse=True))
         self.head = next(filter(None, newest_first), None)
 
     def get(self, version: int) -> Signed | None:
+        if (head := self.head) and head.version == version:  # No neighbour could fill this one in.
+            return head
         with self._caching:
             signed = self._cache.get(version)
         if signed is None and version in self._versions:
@@ -73,8 +76,7 @@ class Chain:
 
     def newest_gap(self) -> int | None:
         """The newest version below the head whose record is wanted and not held."""
-        head = self.head.version if self.head else 0
-        wanted = range(head, max(head - limits.RECORDS_KEPT, 0), -1)
+        wanted = self._wanted()
         if len(self._versions) >= len(wanted):
             return None
         return next((version for version in wanted if version not in self._versions), None)
@@ -84,7 +86,8 @@ class Chain:
         with self._writing:
             for signed in reversed(records):
                 child = self.get(signed.version + 1)
-                if child and child.follows(signed) and not self.get(signed.version):
+                is_wanted = signed.version in self._wanted() and not self.get(signed.version)
+                if is_wanted and child and child.follows(signed):
                     self._write(signed, durable=False)
 
     def damaged(self) -> list[int]:
@@ -96,6 +99,11 @@ class Chain:
                 if signed := self.get(version):
                     self._write(signed, durable=True)
             return found
+
+    def _wanted(self) -> range:
+        """The versions whose records are kept, newest first."""
+        head = self.head.version if self.head else 0
+        return range(head, max(head - limits.RECORDS_KEPT, 0), -1)
 
     def _read(self, version: int) -> Signed | None:
         try:

@@ -118,7 +118,9 @@ def save_identity(folder: Path, identity: Identity) -> None:
 def _read_identity(folder: Path) -> Identity | None:
     path = folder / _IDENTITY
     try:
-        return messages.decode(path.read_bytes(), Identity, str(path))
+        identity = messages.decode(path.read_bytes(), Identity, str(path))
+        if _keys_agree(identity):
+            return identity
     except FileNotFoundError:
         if not (folder / "store").exists():
             return None
@@ -132,10 +134,20 @@ def _read_identity(folder: Path) -> Identity | None:
     )
 
 
+def _keys_agree(identity: Identity) -> bool:
+    """A damaged key is still a key, and with it a trainer would invite hosts to another channel."""
+    member, secret = identity.ticket.membership, identity.channel_secret
+    invited = invitation.verify_invitation(member.channel, member.invitation)
+    owns_channel = secret is None or signing.public_key(secret) == member.channel
+    return owns_channel and signing.public_key(member.secret) == invited.key
+
+
 def read_position(folder: Path) -> int:
     """The last version handed out, or 0. It outlives a weights folder on tmpfs."""
     try:
         return messages.decode((folder / _POSITION).read_bytes(), _Position, "A position").version
+    except NewerFormatError:
+        raise
     except (FileNotFoundError, BadDataError):
         return 0
 
