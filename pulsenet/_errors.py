@@ -21,7 +21,7 @@ class BadDataError(PulsenetError):
     """Bytes from a disk or a peer are malformed, or are not what their hash or signature says."""
 
 
-class NewerFormatError(BadDataError):
+class NewerFormatError(PulsenetError):
     """The bytes may be sound, but only a later release can read them."""
 
     def __init__(self, what: str) -> None:

@@ -83,7 +83,7 @@ def _row(record: Record) -> tuple[object, ...]:
     return (
         record.version,
         record.step,
-        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(record.time, 2**35))),
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(record.time // 1000, 2**35))),
         record.state.hex()[:12],
         words.share(record.changed, record.total),
         size(record.patch_bytes),
@@ -93,10 +93,10 @@ def _row(record: Record) -> tuple[object, ...]:
 
 
 def _entry(record: Record) -> dict[str, object]:
-    keys = "version", "step", "labels", "patch_bytes", "dense_bytes", "changed", "total", "time"
+    keys = "version", "step", "labels", "patch_bytes", "dense_bytes", "changed", "total", "anchor"
     return {key: getattr(record, key) for key in keys} | {
         "hash": record.state.hex(),
-        "anchor": record.anchor,
+        "time": record.time / 1000,
         "exact": record.exact,
     }
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 from pulsenet._disk.control_socket import SOCKET, socket_address
-from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError
+from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import control, messages
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.requests import respond
@@ -117,8 +117,6 @@ async def _read_request(client: trio.socket.SocketType) -> control.Request:
         request: control.Request = messages.decode_any(
             await _read(client, length), control.Request, "The request"
         )
-    except NewerFormatError:
-        raise
     except BadDataError as error:
         raise PulsenetError(f"{error} If the node is older than its client, restart it.") from error
     return request

@@ -44,7 +44,7 @@ class Heads:
     def overhear(self, message: bytes) -> bool:
         try:
             signed = verify_record(self._chain.channel, message)
-        except BadDataError:
+        except (BadDataError, NewerFormatError):
             return False
         if self._gossiped and signed.version <= self._gossiped.version:
             return False

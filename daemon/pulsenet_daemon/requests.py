@@ -3,6 +3,7 @@
 import itertools
 import logging
 import secrets
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 
@@ -10,7 +11,7 @@ import trio
 
 from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._checkpoint.source import Source
-from pulsenet._errors import PulsenetError
+from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format import control, invitation
 from pulsenet._format.messages import Message
 from pulsenet._format.record import Signed, check_labels
@@ -48,8 +49,10 @@ async def respond(
 
 
 def invite(node: Node, name: str | None) -> control.Invited:
+    if name == invitation.TRAINER:
+        raise UsageError(f"The trainer's own invitation is named {name!r}. Choose another name.")
     name = f"guest-{secrets.token_hex(3)}" if name is None else name
-    membership = invitation.invite(_channel_secret(node, "invite"), name)
+    membership = invitation.invite(_channel_secret(node, "invite"), name, time.time())
     members = (neighbour.hello.addresses for neighbour in node.neighbours)
     addresses = addresses_to_share(node.transport.addresses, members)
     return control.Invited(name, encode_ticket(Ticket(membership, addresses)))

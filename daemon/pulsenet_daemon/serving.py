@@ -3,7 +3,7 @@
 from pulsenet import _codec
 from pulsenet._checkpoint.parallel import scratch
 from pulsenet._disk.blobfile import BlobFile
-from pulsenet._errors import BadDataError
+from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import messages, wire
 from pulsenet._format.wire import NOT_HELD
 from pulsenet._store.replica import Replica
@@ -13,7 +13,7 @@ def answer(replica: Replica, encoded: bytes) -> bytes:
     """A request that makes no sense here may be from a later release, so it is only declined."""
     try:
         return _find(replica, messages.decode_any(encoded, wire.Request, "A request")) or NOT_HELD
-    except (BadDataError, OSError):
+    except (PulsenetError, OSError):
         return NOT_HELD
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
 from pulsenet._disk import files
-from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._errors import BadDataError
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
@@ -45,8 +45,6 @@ class Draft:
             buffer = scratch(segment.size)
             try:
                 made = make(segment, buffer)
-            except NewerFormatError:
-                raise
             except BadDataError:
                 return
             with files.opened(f"{self.path}/{segment.file}", os.O_RDWR) as descriptor:

@@ -1,5 +1,6 @@
 """A folder that should hold exactly what a manifest says, and the checks of that."""
 
+import errno
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,9 @@ from pulsenet._format.manifest import Manifest
 
 Stamps = dict[str, tuple[int, int, int]]
 
+_WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # In case a pipe has taken a file's place.
+_READERS_OWN_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -21,11 +25,7 @@ class Folder:
 
     def read(self, segment: Segment, buffer: memoryview) -> None:
         """Does not hash, for callers that check what they make of the bytes."""
-        try:
-            with files.opened(f"{self.path}/{segment.file}") as descriptor:
-                files.read_into(descriptor, segment.offset, buffer)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-            raise BadDataError(f"{self.path / segment.file} is gone.") from error
+        self._read(segment.file, segment.offset, buffer)
 
     def read_checked(self, segment: Segment, buffer: memoryview) -> bytes:
         self.read(segment, buffer)
@@ -58,7 +58,7 @@ class Folder:
         def check(segment: Segment) -> None:
             try:
                 self.read_checked(segment, scratch(segment.size))
-            except BadDataError:
+            except (BadDataError, PermissionError):
                 damaged.add(segment.file)
 
         for_each(layout.segments, check, on_progress)
@@ -67,5 +67,18 @@ class Folder:
     def _framed(self, file: File, size: int) -> bool:
         if size != file.size:
             return False
-        with files.opened(self.path / file.name) as descriptor:
-            return os.pread(descriptor, len(file.prefix), 0) == file.prefix
+        found = bytearray(len(file.prefix))
+        try:
+            self._read(file.name, 0, memoryview(found))
+        except (BadDataError, PermissionError):
+            return False
+        return found == file.prefix
+
+    def _read(self, name: str, offset: int, buffer: memoryview) -> None:
+        try:
+            with files.opened(f"{self.path}/{name}", _WITHOUT_WAITING) as descriptor:
+                files.read_into(descriptor, offset, buffer)
+        except OSError as error:
+            if error.errno in _READERS_OWN_FAULTS:
+                raise
+            raise BadDataError(f"{self.path / name} cannot be read.") from error

@@ -14,7 +14,7 @@ from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._disk import files
 from pulsenet._disk.blobfile import BlobFile
-from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError
+from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Segment
 from pulsenet._format.manifest import Manifest
@@ -122,8 +122,6 @@ def _read_patch(path: Path) -> Patch:
         file = BlobFile(path)
         file.verify()
         return Patch(file.read_at, file.blob.size)
-    except NewerFormatError:
-        raise
     except BadDataError as error:
         raise PulsenetError(
             f"{path} is damaged or cut short. Copy it again, or make it again with `pulsenet diff`."

@@ -99,7 +99,10 @@ def _check_shards(folder: Path, files: dict[str, Path]) -> None:
     expected: set[str] = set()
     for name, path in files.items():
         if name.endswith(f"{SUFFIX}.index.json"):
-            expected |= {str(PurePosixPath(name).parent / shard) for shard in _indexed(path)}
+            shards = {str(PurePosixPath(name).parent / shard) for shard in _indexed(path)}
+            # An index is often left behind when shards are merged, and loaders then ignore it.
+            if name.removesuffix(".index.json") not in files or shards & files.keys():
+                expected |= shards
     # Shards' own names give their count, but some models number theirs loosely: an index wins.
     for stem, count in _series(files) - _series(expected):
         first = 0 if f"{stem}-00000-of-{count}{SUFFIX}" in files else 1

@@ -18,6 +18,13 @@ def claim(folder: Path) -> int | None:
     return _lock(folder, fcntl.LOCK_EX)
 
 
+def is_held(folder: Path) -> bool:
+    """Only for a retired folder: the probe itself turns a new lease away."""
+    if (descriptor := claim(folder)) is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
 def _lock(folder: Path, kind: int) -> int | None:
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -8,6 +8,8 @@ from pulsenet._errors import BadDataError, UsageError
 from pulsenet._format import limits, messages, signing
 from pulsenet._format.signing import Domain, Key
 
+TRAINER = "trainer"  # The name of the publisher's own invitation.
+
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_LENGTH)]
 
 
@@ -15,6 +17,7 @@ class Invitation(messages.Message, frozen=True):
     key: Key
     name: Name
     expires: messages.Count | None = None  # Unix seconds.
+    issued: messages.Count | None = None  # Likewise. It tells apart invitations of one name.
 
 
 class Membership(messages.Message, frozen=True):
@@ -41,10 +44,11 @@ class Membership(messages.Message, frozen=True):
         return invited
 
 
-def invite(channel_secret: bytes, name: str) -> Membership:
+def invite(channel_secret: bytes, name: str, now: float | None = None) -> Membership:
     check_name(name)
     secret = signing.new_secret()
-    body = messages.encode(Invitation(signing.public_key(secret), name))
+    issued = None if now is None else max(int(now), 0)
+    body = messages.encode(Invitation(signing.public_key(secret), name, issued=issued))
     signed = signing.sign(channel_secret, Domain.INVITATION, body)
     return Membership(signing.public_key(channel_secret), signed, secret)
 

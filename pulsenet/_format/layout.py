@@ -3,6 +3,7 @@
 The cuts follow from the headers by one rule, so they are never stored and cannot disagree.
 """
 
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from pulsenet._format import limits, safetensors
 from pulsenet._format.safetensors import HEADER_LENGTH, Tensor
 
 _FILE = struct.Struct("<HQI")  # Lengths of the name, the whole file and its header.
+# Spelled out, since what Python calls printable changes with its Unicode tables.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class File(NamedTuple):
@@ -108,7 +111,7 @@ def _files(encoded: bytes) -> Iterator[File]:
 def _safe(name: str) -> str:
     """A signature does not make a name safe: each must stay inside the version's folder."""
     escapes = {"", ".", ".."} & set(name.split("/"))
-    if escapes or not name.isprintable() or len(name.encode()) > limits.FILE_NAME_BYTES:
+    if escapes or _CONTROL.search(name) or len(name.encode()) > limits.FILE_NAME_BYTES:
         raise _bad_name(name)
     return name
 

@@ -21,7 +21,7 @@ class Record(messages.Message, frozen=True, kw_only=True):
     channel: signing.Key
     version: Version
     parent: Hash | None
-    time: Count  # Unix seconds, for people. No rule depends on it.
+    time: Count  # Unix milliseconds, for people. No rule depends on it.
     step: Count | None
     labels: dict[str, str]
     state: Hash

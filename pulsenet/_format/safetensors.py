@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -67,7 +68,13 @@ def _tensor(name: str, entry: _Entry) -> Tensor:
         raise BadDataError(f"tensor {name!r} has the unknown dtype {entry.dtype!r}")
     if math.prod(entry.shape) * dtypes.BITS[entry.dtype] != (end - start) * 8:
         raise BadDataError(f"the offsets of tensor {name!r} do not fit its shape and dtype")
-    return Tensor(name, entry.dtype, entry.shape, start, end - start)
+    return Tensor(name, *_shared(entry.dtype, entry.shape), start, end - start)
+
+
+@lru_cache(maxsize=1024)
+def _shared(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """A mixture of experts has 100,000 tensors, of a dozen kinds."""
+    return dtype, shape
 
 
 def metadata(header: bytes) -> dict[str, str]:

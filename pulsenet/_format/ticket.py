@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from pulsenet._errors import BadDataError, NewerFormatError, UsageError
+from pulsenet._errors import BadDataError, UsageError
 from pulsenet._format import limits, messages
 from pulsenet._format.hashing import digest
 from pulsenet._format.invitation import Membership, verify_invitation
@@ -61,8 +61,6 @@ def decode_ticket(text: str) -> Ticket:
     try:
         ticket = messages.decode(body, Ticket, "The ticket")
         verify_invitation(ticket.membership.channel, ticket.membership.invitation)
-    except NewerFormatError:
-        raise
     except BadDataError as error:
         raise _refusal("does not hold a valid invitation") from error
     return ticket

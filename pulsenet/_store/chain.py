@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pulsenet._disk import files
-from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError
+from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.record import Record, Signed, verify_record
 
@@ -109,8 +109,6 @@ class Chain:
         try:
             with self._path(version).open("rb") as file:
                 signed = verify_record(self.channel, file.read(limits.RECORD_BYTES + 1))
-        except NewerFormatError:
-            raise
         except (BadDataError, FileNotFoundError):
             return None
         return signed if signed.version == version else None

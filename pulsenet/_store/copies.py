@@ -76,7 +76,7 @@ class Copies:
 
     def sweep(self, sparing: Path | None) -> None:
         """Remove the retired copies that nobody holds, but for the newest."""
-        for copy in self._retired(sparing)[1:]:
+        for copy in [each for each in self._retired(sparing) if not lease.is_held(each)][1:]:
             with self._taken(copy):
                 pass
 

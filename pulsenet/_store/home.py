@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pulsenet._disk import files, lease
-from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
+from pulsenet._errors import BadDataError, PulsenetError, UsageError
 from pulsenet._format import invitation, limits, messages, signing
+from pulsenet._format.control import sendable
 from pulsenet._format.ticket import Ticket
 from pulsenet._store.copies import CURRENT
 
@@ -57,6 +58,8 @@ def _claim(folder: Path, kind: str) -> int:
 
 
 def check_weights_folder(weights: Path, data: Path) -> None:
+    if sendable(str(weights)) != str(weights):
+        raise UsageError(f"The path {weights} is not UTF-8. Give another --weights-dir.")
     if data.is_relative_to(weights) or weights.is_relative_to(data / "store"):
         raise UsageError(
             "The weights folder is shared with engines, so it cannot hold the data folder or lie "
@@ -75,7 +78,7 @@ def trainer_identity(folder: Path) -> Identity:
     identity = _read_identity(folder)
     if identity is None:
         secret = signing.new_secret()
-        ticket = Ticket(invitation.invite(secret, "trainer"), ())
+        ticket = Ticket(invitation.invite(secret, invitation.TRAINER), ())
         return Identity(signing.new_secret(), ticket, secret)
     if identity.channel_secret is None:
         raise PulsenetError(
@@ -124,8 +127,6 @@ def _read_identity(folder: Path) -> Identity | None:
     except FileNotFoundError:
         if not (folder / "store").exists():
             return None
-    except NewerFormatError:
-        raise
     except BadDataError:
         pass
     raise PulsenetError(
@@ -146,8 +147,6 @@ def read_position(folder: Path) -> int:
     """The last version handed out, or 0. It outlives a weights folder on tmpfs."""
     try:
         return messages.decode((folder / _POSITION).read_bytes(), _Position, "A position").version
-    except NewerFormatError:
-        raise
     except (FileNotFoundError, BadDataError):
         return 0
 

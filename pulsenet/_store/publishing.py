@@ -54,7 +54,7 @@ def publish(
             channel=chain.channel,
             version=version,
             parent=head.id if head else None,
-            time=max(int(time.time()), 0),
+            time=max(time.time_ns() // 1_000_000, 0),
             step=offer.step,
             labels=offer.labels,
             state=stored.manifest.state,

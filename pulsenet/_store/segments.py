@@ -1,5 +1,7 @@
 """The packed segments of anchors, each in a file named by the hash of its plain bytes."""
 
+import os
+import re
 import struct
 from collections.abc import Callable, Iterable, Set
 from pathlib import Path
@@ -9,8 +11,9 @@ from pulsenet._checkpoint.parallel import scratch
 from pulsenet._disk import files
 from pulsenet._errors import BadDataError
 from pulsenet._format import limits
-from pulsenet._format.hashing import HASH_BYTES, digest
+from pulsenet._format.hashing import digest
 
+_NAME = re.compile("[0-9a-f]{64}")
 _SIZE = struct.Struct("<I")  # Of the plain bytes, ahead of the payload.
 
 
@@ -30,8 +33,8 @@ class Segments:
         files.remove_temporaries(folder)
 
     def hashes(self) -> set[bytes]:
-        names = (path.name for path in self._folder.iterdir())
-        return {bytes.fromhex(n) for n in names if len(n) == 2 * HASH_BYTES and _is_hex(n)}
+        with os.scandir(self._folder) as entries:
+            return {bytes.fromhex(each.name) for each in entries if _NAME.fullmatch(each.name)}
 
     def read(self, segment_hash: bytes, buffer: memoryview) -> bytes | None:
         """Fill the buffer and return the payload, or None. A damaged one is removed."""
@@ -78,7 +81,3 @@ class Segments:
 
     def _path(self, segment_hash: bytes) -> Path:
         return self._folder / segment_hash.hex()
-
-
-def _is_hex(name: str) -> bool:
-    return not name.strip("0123456789abcdef")

@@ -178,3 +178,10 @@ def test_only_files_that_are_sent_count_against_the_limit(tmp_path, monkeypatch)
     select(save(tmp_path, "model.safetensors a.json b.pt"))
     with pytest.raises(PulsenetError, match="over the limit of 2 files"):
         select(save(tmp_path, "b.json"))
+
+
+def test_an_index_left_behind_by_a_merge_is_no_missing_shard(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    index = '{"weight_map": {"w": "model-00001-of-00002.safetensors"}}'
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    assert "model.safetensors" in select(tmp_path).files

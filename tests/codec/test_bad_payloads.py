@@ -24,7 +24,7 @@ PAYLOADS = {
 
 def decode_or_refuse(payload, size=OLD.nbytes):
     room = bytearray(b"\xaa" * 256 + OLD.tobytes()[:size] + b"\xaa" * 256)
-    with contextlib.suppress(BadDataError):
+    with contextlib.suppress(BadDataError, NewerFormatError):
         decode(payload, memoryview(room)[256:-256])
     assert room[:256] == room[-256:] == b"\xaa" * 256
 

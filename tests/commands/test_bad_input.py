@@ -60,6 +60,7 @@ def test_a_second_node_on_one_folder_leaves_the_first_running(pair):
         ("peer", ["wait", "--timeout", "nan"], 2, "number of seconds"),
         ("peer", ["wait", "--version", 0], 2, "whole number from 1"),
         ("peer", ["invite"], 1, "Only the trainer"),
+        ("trainer", ["invite", "--name", "trainer"], 2, "Choose another name"),
         ("peer", ["export", "out"], 1, "has no version"),
         ("trainer", ["publish", ".", "--label", "oops"], 2, "KEY=VALUE"),
         ("new", ["serve", "--listen", "7857"], 2, "HOST:PORT"),

@@ -132,7 +132,7 @@ def test_a_mutated_manifest_is_refused_or_named_by_its_own_bytes():
     for data in mutations(golden.MANIFEST):
         try:
             manifest = decode_manifest(data)
-        except BadDataError:
+        except (BadDataError, NewerFormatError):
             continue
         assert manifest.state == hash_of(data)
         assert len(manifest.hashes) == 32 * len(manifest.layout.segments)

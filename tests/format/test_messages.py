@@ -66,7 +66,7 @@ def test_a_mutated_message_is_read_or_refused_as_bad_data(message, fields):
     for data in mutations(messages.encode(message)):
         try:
             messages.decode(data, type(message), "It")
-        except BadDataError:
+        except (BadDataError, NewerFormatError):
             refused += 1
     assert refused > 1000
 

@@ -125,5 +125,5 @@ def test_a_mutated_patch_is_refused_or_gives_the_right_bytes():
     for data in mutations(golden.PATCH, 1000):
         try:
             assert replayed(data) == NEW
-        except BadDataError:
+        except (BadDataError, NewerFormatError):
             continue

@@ -262,3 +262,17 @@ async def test_joins_that_never_finish_do_not_fill_the_disk(cluster, autojump_cl
     assert peer.status().version is None
     assert len(stored(peer, "segments")) == 2 * 2 + 1
     assert len(stored(peer, "patches")) <= 2
+
+
+async def test_a_copy_that_cannot_be_read_is_replaced(cluster, autojump_clock, monkeypatch):
+    trainer, peer = await following(cluster)
+    failing, preadv = peer.status().path, os.preadv
+
+    def fail_in_that_copy(descriptor, *arguments):
+        if failing in str(Path(f"/proc/self/fd/{descriptor}").readlink()):
+            raise OSError(errno.EIO, "Input/output error")
+        return preadv(descriptor, *arguments)
+
+    monkeypatch.setattr(os, "preadv", fail_in_that_copy)
+    await cluster.publish(trainer)
+    await cluster.expect(peer)
