@@ -49,7 +49,7 @@ class JoinRole(StrEnum):
 
 
 def serve(
-    role: Annotated[ServeRole, Option(help="What this node does.")] = ServeRole.trainer,
+    role: Annotated[ServeRole, Option(help="For a peer, use `pulsenet join`.")] = ServeRole.trainer,
     data_dir: DataDir = None,
     listen: Listen = _EVERYWHERE,
     peers: Peers = None,
@@ -68,7 +68,6 @@ def join(
     ticket: Annotated[
         str | None,
         Argument(
-            metavar="[TICKET]",
             help="From `pulsenet invite`. It is remembered.",
             show_default="PULSENET_TICKET",
         ),
@@ -86,6 +85,8 @@ def join(
     """Run a peer, which follows the trainer's newest version."""
     if ticket is not None and ticket_file:
         raise UsageError("Give the ticket as an argument or with --ticket-file, not both.")
+    if ticket and os.path.lexists(ticket):
+        raise UsageError(f"{ticket} is a file. To read the ticket from it, use --ticket-file.")
     if ticket is None:
         ticket = _read(ticket_file) if ticket_file else os.environ.get("PULSENET_TICKET") or None
     decoded = None if ticket is None else decode_ticket(ticket)
@@ -135,7 +136,7 @@ def _run(
         role=role,
         name=default_name() if name is None else name,
         data_dir=folder,
-        weights_dir=(weights_dir or folder / "weights").expanduser().resolve(),
+        weights_dir=(weights_dir or folder / "weights").resolve(),
         peers=tuple(peers or ()),
         anchor_every=anchor_every,
     )

@@ -8,13 +8,19 @@ from typer import Argument, Option
 from pulsenet_cli import terminal, words
 from pulsenet_cli.options import Json
 
-Old = Annotated[Path, Argument(help="The base: a checkpoint folder, or one safetensors file.")]
+Old = Annotated[
+    Path,
+    Argument(help="The base: a checkpoint folder, or one safetensors file."),
+]
 
 
 def diff(
     old: Old,
     new: Annotated[Path, Argument(help="The checkpoint that the patch leads to.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="PATCH", help="The file to write.")],
+    output: Annotated[
+        Path,
+        Option("--output", "-o", metavar="PATCH", help="The file to write."),
+    ],
     as_json: Json = False,
 ) -> None:
     """Write the patch that turns one checkpoint into another."""

@@ -32,8 +32,12 @@ def publish(
     parsed = parse_labels(labels or [])
     paths, left_out = select(folder)
     with terminal.ProgressBar() as bar:
-        client, files = Client(data_dir, bar.show), partial(open_all, paths)
-        done = publishing.publish(client, files, step, parsed, BRIEF_STARTUP_SECONDS)
+        client, files = Client(data_dir, bar.show, terminal.note), partial(open_all, paths)
+        try:
+            done = publishing.publish(client, files, step, parsed, BRIEF_STARTUP_SECONDS)
+        except KeyboardInterrupt:
+            terminal.note("Interrupted. `pulsenet log` shows whether the version was made.")
+            raise
     words.note_left_out(left_out)
     terminal.result(
         as_json,
@@ -65,7 +69,7 @@ def wait(
 ) -> None:
     """Wait until this node, or the fleet, has a version."""
     with terminal.ProgressBar() as bar:
-        client = Client(data_dir, bar.show)
+        client = Client(data_dir, bar.show, terminal.note)
         reached = waiting.wait(client, version, timeout, fleet, min_peers, ready)
     who = "This node" if fleet is None and min_peers is None else "The fleet"
     terminal.result(as_json, {"version": reached}, [f"{who} has version {reached}."])
@@ -92,11 +96,11 @@ def export(
 
 
 def hold(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="What to run.")],
+    command: Annotated[list[str], Argument(help="What to run, after `--`.")],
     timeout: Timeout = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Run a command with the current version held, its folder in PULSENET_PATH."""
+    """Run a command with the current version held. Its folder is in PULSENET_PATH."""
     with terminal.ProgressBar() as bar:
         client, deadline = Client(data_dir, bar.show), waiting.Deadline(timeout)
         held = reading.hold(client, None, deadline, patient=timeout is not None)

@@ -1,8 +1,7 @@
 """Phrases that several commands print."""
 
+from pulsenet._wording import listed
 from pulsenet_cli.terminal import note, size
-
-_MOST_NAMED = 20
 
 
 def version(number: int, step: int | None, state: str) -> str:
@@ -23,5 +22,4 @@ def change(changed: int, total: int, patch_bytes: int, dense_bytes: int) -> str:
 
 def note_left_out(names: list[str]) -> None:
     if names:
-        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-        note(f"Left out, as not needed for inference: {', '.join(names[:_MOST_NAMED])}{more}")
+        note(f"Left out, as not needed for inference: {listed(names)}.")

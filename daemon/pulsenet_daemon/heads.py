@@ -82,6 +82,8 @@ class Heads:
                 log.error("%s: %s", neighbour.hello.name, conflict)
             neighbour.conflict = str(conflict)
         except OSError as error:
+            if not self.fault:
+                log.warning("Cannot store a record: %s", error)
             self.fault = str(files.explain(error))
 
     async def _reach(self, neighbour: Neighbour, head: Signed) -> None:

@@ -59,7 +59,9 @@ class Neighbour:
 
     def status(self) -> PeerStatus:
         report = self.report or Report("waiting", Holdings())
-        reason = report.reason if self.is_linked else "It is out of touch. Check that it runs."
+        reason = self.conflict or report.reason
+        if not self.is_linked:
+            reason = "It is out of touch. Check that it runs."
         return PeerStatus(
             id=self.id,
             name=self.hello.name,
@@ -68,7 +70,7 @@ class Neighbour:
             reason=f"It was dropped for sending bad data: {self.offence}"
             if self.offence
             else reason,
-            version=report.version,
+            version=None if self.conflict else report.version,  # Its numbers are not ours.
             serving=report.serving,
             last_seen=self.last_seen,
         )

@@ -75,16 +75,19 @@ class Node:
         """Until then, the head on disk may be long out of date."""
         return any(self.neighbours) or self._dialler.all_failed or self.settings.role == "trainer"
 
+    @property
+    def conflict(self) -> str | None:
+        return next((each.conflict for each in self.neighbours if each.conflict), None)
+
     def condition(self) -> tuple[State, str | None]:
         copy = self.replica.copy
-        conflicts = (neighbour.conflict for neighbour in self.neighbours if neighbour.conflict)
         state, reason = condition(
             Facts(
                 is_trainer=self.settings.role == "trainer",
                 head=self.heads.newest,
                 version=copy.record.version if copy else None,
                 damaged=bool(copy and copy.damaged_files),
-                fault=self.reconciler.fault or self.heads.fault or next(conflicts, None),
+                fault=self.reconciler.fault or self.heads.fault or self.conflict,
                 idle_seconds=self.reconciler.idle_seconds,
                 neighbours=len(list(self.neighbours)),
                 dial_error=self._dialler.error,

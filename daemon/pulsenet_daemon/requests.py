@@ -16,6 +16,7 @@ from pulsenet._format import control, invitation
 from pulsenet._format.messages import Message
 from pulsenet._format.record import Signed, check_labels
 from pulsenet._format.ticket import Ticket, addresses_to_share, encode_ticket
+from pulsenet._rules.surprises import surprises
 from pulsenet._store import publishing
 from pulsenet_daemon import waiting
 from pulsenet_daemon.locating import locate
@@ -34,9 +35,9 @@ async def respond(
         case control.Invite(name):
             return invite(node, name)
         case control.Publish():
-            return control.Publication((await publish(node, request, descriptors)).record)
+            return await publish(node, request, descriptors)
         case control.Wait():
-            return control.Reached(await waiting.wait(node, request))
+            return await waiting.wait(node, request)
         case control.Locate():
             return await locate(node, request, held)
         case control.GetLog(version, limit):
@@ -58,9 +59,13 @@ def invite(node: Node, name: str | None) -> control.Invited:
     return control.Invited(name, encode_ticket(Ticket(membership, addresses)))
 
 
-async def publish(node: Node, request: control.Publish, descriptors: Mapping[str, int]) -> Signed:
+async def publish(
+    node: Node, request: control.Publish, descriptors: Mapping[str, int]
+) -> control.Publication:
     secret, replica = _channel_secret(node, "publish"), node.replica
     source = await trio.to_thread.run_sync(Source, descriptors)
+    if not source.layout.tensors:
+        raise PulsenetError("The checkpoint has no tensors. Save the model again.")
     offer = publishing.Offer(source, request.step, check_labels(request.labels))
 
     def work(on_progress: OnProgress) -> Signed:
@@ -72,10 +77,12 @@ async def publish(node: Node, request: control.Publish, descriptors: Mapping[str
         return publishing.publish(replica, secret, offer, node.settings.anchor_every, on_progress)
 
     newest = node.heads.newest or 0
+    before = replica.copy.folder.manifest.layout if replica.copy else None
     signed = await node.reconciler.publish(work)
     log.info("Version %d is published.", signed.version)
     await node.transport.announce(signed.encoded)
-    return signed
+    notes = surprises(before, source.layout) + ([node.conflict] if node.conflict else [])
+    return control.Publication(signed.record, notes)
 
 
 def lookup(node: Node, version: int) -> control.Found:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import trio
 
 from pulsenet._errors import WaitTimeoutError
-from pulsenet._format.control import PeerStatus, Wait
+from pulsenet._format.control import PeerStatus, Reached, Wait
 from pulsenet._rules.fleet import shortfall
 from pulsenet_daemon.node import Node
 
 Obstacle = Callable[[], str | None]  # What still stands in the way, in words for a timeout.
 
 
-async def wait(node: Node, request: Wait) -> int:
-    """Return the version that this node has, or for the fleet, the one that was waited for."""
+async def wait(node: Node, request: Wait) -> Reached:
+    """Give the version that this node has, or for the fleet, the one that was waited for."""
     for_fleet = request.fleet is not None or request.min_peers is not None
     target = request.version
 
@@ -25,7 +25,7 @@ async def wait(node: Node, request: Wait) -> int:
         target = target or (node.heads.newest if node.has_asked_around else None)
         if target is None:
             return "No version is known yet. " + (node.condition()[1] or "")
-        if request.ready and (unready := _unready(node)):
+        if request.ready and (unready := _unconfirmed(node) or lack(node, node.heads.newest or 1)):
             return unready
         if for_fleet:
             return shortfall(_fleet(node), target, request.fleet, request.min_peers)
@@ -33,7 +33,9 @@ async def wait(node: Node, request: Wait) -> int:
 
     await until_clear(node, obstacle, request.timeout)
     current = node.replica.current
-    return current.record.version if current and not for_fleet else target or 0
+    version = current.record.version if current and not for_fleet else target or 0
+    doubt = _unconfirmed(node) if request.version is None else None
+    return Reached(version, [f"This may not be the newest version. {doubt}"] if doubt else [])
 
 
 async def until_clear(node: Node, obstacle: Obstacle, timeout: float | None) -> None:
@@ -54,10 +56,10 @@ def lack(node: Node, version: int) -> str | None:
     return f"This node has {has}, and is {state}. {reason or ''}".strip()
 
 
-def _unready(node: Node) -> str | None:
+def _unconfirmed(node: Node) -> str | None:
     if node.settings.role != "trainer" and not any(node.neighbours):
         return f"No neighbour has confirmed the head. {node.condition()[1]}"
-    return lack(node, node.heads.newest or 1)
+    return node.conflict
 
 
 def _fleet(node: Node) -> list[PeerStatus]:

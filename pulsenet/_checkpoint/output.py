@@ -13,7 +13,7 @@ from pulsenet._format.layout import Layout
 
 def check_vacant(path: Path) -> None:
     if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
-        raise PulsenetError(f"{path} already exists. Remove it, or name another place.")
+        raise PulsenetError(f"{path} already exists. Name a new place.")
 
 
 def write_checkpoint(

@@ -24,6 +24,9 @@ _TRAINING_FILE = re.compile(
     r"|random_states|trainer_state|training_args|\w+_results|stdout|stderr|nohup)([._-].*)?"
     r"|(.*[._-])?logs?([._-].*)?\.(txt|json|md))"
 )
+_SECRET = re.compile(
+    r".*(secret|credential|password|ticket|service.account|api.?key|token\.).*(txt|json|md)"
+)
 # Other checkpoints, logs, and the same weights in other formats.
 _TRAINING_FOLDER = re.compile(
     r"(.*[-_])?((checkpoint|ckpt)s?\d*|(step|epoch|iter)[-_]?\d+)([-_].*)?|optim(izer)?([-_].*)?"
@@ -76,7 +79,9 @@ def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
                 yield entry, False
             else:
                 yield from _walk(entry)
-        elif not _WANTED.fullmatch(name) or _TRAINING_FILE.fullmatch(name):
+        elif (
+            not _WANTED.fullmatch(name) or _TRAINING_FILE.fullmatch(name) or _SECRET.fullmatch(name)
+        ):
             yield entry, False
         elif entry.exists():
             yield entry, entry.is_file()

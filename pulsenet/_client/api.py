@@ -1,12 +1,10 @@
 """The Python API. Every call blocks, needs no event loop, and talks to the node in `data_dir`."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from pulsenet._checkpoint.selection import select
@@ -18,12 +16,11 @@ from pulsenet._disk import files
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format import control
 from pulsenet._format.record import check_version
+from pulsenet._wording import listed
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
-
-log = logging.getLogger("pulsenet")
 
 AnyPath = str | os.PathLike[str]
 
@@ -95,9 +92,11 @@ class Publisher(_Handle):
             if isinstance(weights, str | os.PathLike):
                 if dtype is not None:
                     raise UsageError("A folder is published byte for byte. Leave `dtype` out.")
-                paths, left_out = select(Path(weights))
+                paths, left_out = select(files.given_path(weights))
                 if left_out:
-                    log.warning("Left out of the version: %s", ", ".join(map(repr, left_out)))
+                    self._client.show_note(
+                        f"Left out of the version: {listed([*map(repr, left_out)])}."
+                    )
                 open_files = partial(open_all, paths)
             else:
                 from pulsenet._client.snapshot import snapshot

@@ -1,5 +1,6 @@
 """One request to a node, on a connection of its own, so that the node may restart between two."""
 
+import logging
 import os
 import socket
 import time
@@ -16,6 +17,8 @@ from pulsenet._format.control import Failure, Progress
 M = TypeVar("M", bound=messages.Tagged)
 ShowProgress = Callable[[Progress], None]
 
+log = logging.getLogger("pulsenet")
+
 STARTUP_SECONDS = 30
 BRIEF_STARTUP_SECONDS = 5  # A script may start a node, and use it on the next line.
 _POLL_SECONDS = 0.05
@@ -26,9 +29,10 @@ class Client:
         self,
         data_dir: str | os.PathLike[str] | None,
         show_progress: ShowProgress = lambda _: None,
+        show_note: Callable[[str], None] = log.warning,
     ) -> None:
         self.data_dir: Path = data_folder(data_dir)
-        self.show_progress = show_progress
+        self.show_progress, self.show_note = show_progress, show_note
 
     def call(
         self,
@@ -80,6 +84,9 @@ class Client:
             ) from None
         if isinstance(reply, Failure):
             raise reply.error()
+        if isinstance(reply, control.Publication | control.Reached):
+            for note in reply.notes:
+                self.show_note(note)
         return reply
 
     def _try_to_connect(self, connection: socket.socket) -> bool:

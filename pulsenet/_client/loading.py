@@ -12,13 +12,13 @@ from pulsenet._client.torch_names import DTYPES, identity, named_tensors
 from pulsenet._errors import UsageError
 from pulsenet._format import limits, safetensors
 from pulsenet._format.layout import Layout, Segment
+from pulsenet._wording import listed
 
 _WIDENINGS = {
     (narrow, wide)
     for narrow in (torch.bfloat16, torch.float16, torch.float32)
     for wide in (torch.float32, torch.float64)
 }
-_MOST_NAMED = 3
 
 
 class Destination:
@@ -102,5 +102,4 @@ def _check_fits(saved: safetensors.Tensor, tensor: torch.Tensor) -> None:
 
 
 def _some(names: Collection[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, sorted(names)[:_MOST_NAMED])) + more or "none"
+    return listed([*map(repr, names)], most=3) or "none"

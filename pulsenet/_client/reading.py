@@ -12,7 +12,7 @@ from pulsenet._checkpoint.folder import Folder
 from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, STARTUP_SECONDS, Client
 from pulsenet._client.waiting import Deadline, persist
 from pulsenet._disk import lease
-from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._errors import BadDataError, PulsenetError, UsageError
 from pulsenet._format import control
 from pulsenet._format.manifest import decode_manifest
 from pulsenet._format.record import Record, check_version
@@ -82,6 +82,8 @@ def read_version(
 
 def export(client: Client, path: Path, version: int | None, timeout: float | None) -> Record:
     def write(folder: Folder) -> None:
+        if path.resolve().parent.is_relative_to(folder.path):
+            raise UsageError(f"{path} is inside the node's own copy. Name a place outside it.")
         output.write_checkpoint(
             path,
             folder.manifest.layout,

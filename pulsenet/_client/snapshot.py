@@ -1,7 +1,7 @@
 """Save torch tensors as a safetensors file in memory, for the node to read."""
 
 import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,7 +44,7 @@ def _collect(
     tensors: dict[str, torch.Tensor] = {}
     ties: dict[str, str] = {}
     first_names: dict[Hashable, str] = {}
-    stays_alive = isinstance(weights, torch.nn.Module | Mapping)
+    stays_alive = isinstance(weights, torch.nn.Module | Collection)
     for name, tensor in named_tensors(weights):
         if name in tensors or name == safetensors.METADATA:
             raise UsageError(f"The name {name!r} is taken. Give each tensor its own.")

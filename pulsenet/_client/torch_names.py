@@ -35,9 +35,15 @@ DTYPES: dict[str, torch.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+_COMPILED = "_orig_mod"
+_PARALLEL = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+
 
 def named_tensors(weights: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Names are those of the bare model, whether or not it is compiled or data-parallel."""
     if isinstance(weights, torch.nn.Module):
+        weights = getattr(weights, _COMPILED, weights)
+        weights = weights.module if isinstance(weights, _PARALLEL) else weights
         weights = {k: v for k, v in weights.state_dict().items() if isinstance(v, torch.Tensor)}
     pairs = weights.items() if isinstance(weights, Mapping) else weights
     if isinstance(pairs, torch.Tensor) or not hasattr(pairs, "__iter__"):
@@ -45,7 +51,7 @@ def named_tensors(weights: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for pair in pairs:
         match pair:
             case (str(name), torch.Tensor() as tensor):
-                yield name, _plain(name, tensor)
+                yield name.replace(f"{_COMPILED}.", ""), _plain(name, tensor)
             case (str(name), value):
                 raise UsageError(f"{name!r} is a {type(value).__name__}. Give only torch tensors.")
             case _:

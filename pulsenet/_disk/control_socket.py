@@ -12,8 +12,8 @@ SOCKET = "node.sock"
 
 def data_folder(given: str | os.PathLike[str] | None) -> Path:
     state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    chosen = given or os.environ.get("PULSENET_DATA_DIR") or Path(state_home, "pulsenet")
-    return Path(chosen).expanduser().resolve()
+    default = os.environ.get("PULSENET_DATA_DIR") or Path(state_home, "pulsenet")
+    return files.given_path(default if given is None else given).resolve()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Exact reads and writes, and writes that survive a power cut."""
 
+import errno
 import os
 import resource
 import secrets
@@ -7,7 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._errors import BadDataError, PulsenetError, UsageError
+
+
+def given_path(text: str | os.PathLike[str]) -> Path:
+    if text == "":
+        raise UsageError("A path is empty. Check the variable that it came from.")
+    return Path(text).expanduser()
 
 
 @contextmanager
@@ -90,6 +97,6 @@ def allow_many_open_files() -> None:
 
 def explain(error: OSError) -> PulsenetError:
     where = f": {error.filename}" if error.filename else ""
-    return PulsenetError(
-        f"{error.strerror or error}{where}. Check the path, its permissions and the free space."
-    )
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = "Free some space there." if is_full else "Check the path and its permissions."
+    return PulsenetError(f"{error.strerror or error}{where}. {advice}")

@@ -101,6 +101,7 @@ class Publish(Tagged, frozen=True):
 
 class Publication(Tagged, frozen=True):
     record: Record
+    notes: list[str]
 
 
 class Wait(Tagged, frozen=True):
@@ -113,6 +114,7 @@ class Wait(Tagged, frozen=True):
 
 class Reached(Tagged, frozen=True):
     version: int
+    notes: list[str]
 
 
 class Locate(Tagged, frozen=True):

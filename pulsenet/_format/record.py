@@ -83,9 +83,12 @@ def check_step(step: SupportsIndex | None) -> int | None:
 
 
 def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    for key, value in labels.items():
+        if not (key and isinstance(key, str) and isinstance(value, str)):
+            raise UsageError(
+                f"The label {key!r} needs a key that is not empty, and both must be strings."
+            )
     texts = [text for label in labels.items() for text in label]
-    if not all(labels) or not all(isinstance(text, str) for text in texts):
-        raise UsageError("A label needs a key that is not empty, and both must be strings.")
     try:
         size = sum(len(text.encode()) + 3 for text in texts)  # With msgpack's own bytes.
     except UnicodeEncodeError as error:

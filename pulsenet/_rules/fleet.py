@@ -17,7 +17,7 @@ def shortfall(
     have = len(fleet) - len(laggards)
     if have / len(fleet) >= (share or 0) and have >= (min_peers or 1):
         return None
-    lines = [f"{have} of the {len(fleet)} inference peers in touch have version {version}."]
+    lines = [f"{have} of the {len(fleet)} inference peers have version {version}."]
     if len(fleet) < (min_peers or 1):
         lines.append(f"At least {min_peers} are wanted. Start more with `pulsenet join`.")
     lines += map(_describe, laggards[:_MOST_NAMED])

@@ -17,7 +17,8 @@ class ForkError(PulsenetError):
     def __init__(self, version: int) -> None:
         super().__init__(
             f"The chain has forked: two different histories lead to version {version}. "
-            "Check that only one trainer uses this key, and that it was not restored from a backup."
+            "A trainer was restored from a backup, or two use one key. Keep one trainer, and start "
+            "each peer that is on the other history with an empty data folder and its ticket."
         )
 
 
@@ -98,6 +99,8 @@ class Chain:
             for version in found:
                 if signed := self.get(version):
                     self._write(signed, durable=True)
+                elif version in self._wanted():  # Now a gap, which a neighbour fills in.
+                    self._path(version).unlink(missing_ok=True)
             return found
 
     def _wanted(self) -> range:

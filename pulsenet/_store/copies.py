@@ -23,6 +23,13 @@ CURRENT = "current"
 _COPY = re.compile(r"v(?P<version>\d+)-[0-9a-f]{8}")
 
 
+def linked_copy(folder: Path) -> Path | None:
+    """What `current` names, if it is a link that a node made."""
+    link = folder / CURRENT
+    target = str(link.readlink()) if link.is_symlink() else ""
+    return folder / target if _COPY.fullmatch(target) else None
+
+
 class Copies:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -32,12 +39,12 @@ class Copies:
 
     @property
     def linked_version(self) -> int:
-        linked = self._linked()
-        return _version(linked) if linked and _COPY.fullmatch(linked.name) else 0
+        linked = linked_copy(self.folder)
+        return _version(linked) if linked else 0
 
     def newest(self, version: int) -> Path | None:
         """The copy of a version that was last in use, if any is left."""
-        linked = self._linked()
+        linked = linked_copy(self.folder)
         found = [path for path in self._copies() if _version(path) == version]
         return linked if linked in found else next(iter(found), None)
 
@@ -79,10 +86,6 @@ class Copies:
         for copy in [each for each in self._retired(sparing) if not lease.is_held(each)][1:]:
             with self._taken(copy):
                 pass
-
-    def _linked(self) -> Path | None:
-        link = self.folder / CURRENT
-        return self.folder / link.readlink() if link.is_symlink() else None
 
     def _copies(self) -> list[Path]:
         found = (path for path in self.folder.iterdir() if _COPY.fullmatch(path.name))

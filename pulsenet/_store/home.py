@@ -11,7 +11,7 @@ from pulsenet._errors import BadDataError, PulsenetError, UsageError
 from pulsenet._format import invitation, limits, messages, signing
 from pulsenet._format.control import sendable
 from pulsenet._format.ticket import Ticket
-from pulsenet._store.copies import CURRENT
+from pulsenet._store.copies import CURRENT, linked_copy
 
 _IDENTITY, _POSITION = "identity", "position"
 
@@ -65,7 +65,7 @@ def check_weights_folder(weights: Path, data: Path) -> None:
             "The weights folder is shared with engines, so it cannot hold the data folder or lie "
             "in its store. Give --weights-dir a folder of its own."
         )
-    if (weights / CURRENT).exists() and not (weights / CURRENT).is_symlink():
+    if os.path.lexists(weights / CURRENT) and not linked_copy(weights):
         raise PulsenetError(
             f"{weights / CURRENT} is in the way of the link to the current version. "
             "Move it, or give another --weights-dir."
@@ -125,7 +125,7 @@ def _read_identity(folder: Path) -> Identity | None:
         if _keys_agree(identity):
             return identity
     except FileNotFoundError:
-        if not (folder / "store").exists():
+        if not (folder / "store" / "records").exists():
             return None
     except BadDataError:
         pass

@@ -16,7 +16,7 @@ from pulsenet._format.record import Record
 from pulsenet._format.wire import Holdings, holdings_of
 from pulsenet._rules.anchoring import needs_anchor
 from pulsenet._store import home
-from pulsenet._store.copies import Copies
+from pulsenet._store.copies import Copies, linked_copy
 from pulsenet._store.store import Store
 
 log = logging.getLogger("pulsenet.store")
@@ -64,10 +64,13 @@ class Replica:
 
     def inspect(self, on_progress: OnProgress) -> None:
         """Hash the copy if it may have changed, and withdraw it if it has."""
+        self.store.restore_folders()
         if not self._resumed:
             self._resume(on_progress)
         elif (copy := self.copy) and (self._doubted is copy or copy.stamps != copy.folder.stamps()):
             self._check(copy.record, copy.folder, on_progress)
+        elif self.current and linked_copy(self.copies.folder) != self.current.folder.path:
+            self.copies.point_at(self.current.folder.path)
 
     def draft(self, layout: Layout) -> Draft:
         return self.copies.draft(layout, self.copy.folder.path if self.copy else None)

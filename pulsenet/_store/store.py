@@ -28,21 +28,32 @@ from pulsenet._store.segments import Segments
 
 log = logging.getLogger("pulsenet.store")
 
+_FOLDERS = "records", "patches", "manifests", "anchors", "segments"
+
 
 class Store:
     def __init__(self, folder: Path, channel: bytes) -> None:
         folder.mkdir(exist_ok=True)
-        self.losses, self._segments_folder = 0, folder / "segments"
+        self.losses, self._folder = 0, folder
         self.chain = Chain(folder / "records", channel)
         self.patches = Blobs(folder / "patches", self._note_loss)
         self.manifests = Blobs(folder / "manifests", self._note_loss)
         self.anchors = Blobs(folder / "anchors", self._note_loss)
-        self.segments = Segments(self._segments_folder, self._note_loss)
+        self.segments = Segments(folder / "segments", self._note_loss)
         self._whole: set[int] = set()
         self._whole_when: object = None
         files.sync(folder)
         files.sync(folder.parent)
         self.drop_unsigned()
+
+    def restore_folders(self) -> None:
+        """Somebody who is short of space may delete them under a running node."""
+        folders = (self._folder / name for name in _FOLDERS)
+        if gone := [folder for folder in folders if not folder.is_dir()]:
+            for folder in self._folder, *gone:
+                folder.mkdir(exist_ok=True)
+            self.chain.damaged()
+            self._note_loss(gone[0])
 
     def manifest(self, record: Record) -> Manifest | None:
         for blobs in self.manifests, self.anchors:
@@ -115,7 +126,7 @@ class Store:
 
     def whole_anchors(self) -> set[int]:
         """Asked several times a step, so the answer is kept until an anchor or segment goes."""
-        known = self.anchors.roots(), self.losses, self._segments_folder.stat().st_ctime_ns
+        known = self.anchors.roots(), self.losses, (self._folder / "segments").stat().st_ctime_ns
         if known != self._whole_when:
             held = self.segments.hashes()
             self._whole = {v for v, manifest in self._anchors() if _hashes(manifest) <= held}

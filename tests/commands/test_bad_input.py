@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from checkpoints import write_safetensors
 from commands.shell import LOOPBACK
 
 SHARD = "model-00002-of-00002.safetensors"
@@ -20,6 +21,7 @@ def refusal(shell, node, *arguments, status=1):
     [
         (lambda folder: os.truncate(folder / SHARD, 5000), "is truncated"),
         (lambda folder: (folder / SHARD).write_bytes(b"\2" + bytes(7) + b"{]"), "malformed"),
+        (lambda folder: [write_safetensors(p, {}) for p in folder.glob("model*")], "no tensors"),
         (lambda folder: (folder / SHARD).unlink(), f"lacks the shard {SHARD}"),
         (lambda folder: [path.unlink() for path in folder.iterdir()], "has no .safetensors file"),
     ],
@@ -43,6 +45,13 @@ def test_a_port_in_use_leaves_no_folder(pair):
     assert not (pair.folder / "new").exists()
 
 
+def test_a_link_of_the_users_own_is_not_replaced(shell):
+    (shell.folder / "mine").mkdir()
+    (link := shell.folder / "mine/current").symlink_to("../model")
+    assert "in the way" in refusal(shell, "new", "serve", *LOOPBACK, "--weights-dir", "mine")
+    assert link.is_symlink()
+
+
 def test_a_second_node_on_one_folder_leaves_the_first_running(pair):
     assert "already running" in refusal(pair, "trainer", "serve", *LOOPBACK)
     weights = "--weights-dir", "trainer/weights"
@@ -59,6 +68,9 @@ def test_a_second_node_on_one_folder_leaves_the_first_running(pair):
         ("peer", ["wait", "--fleet", 90], 2, "at most 1"),
         ("peer", ["wait", "--timeout", "nan"], 2, "number of seconds"),
         ("peer", ["wait", "--version", 0], 2, "whole number from 1"),
+        ("trainer", ["publish", ""], 2, "An argument is empty"),
+        ("", ["status"], 2, "An argument is empty"),
+        ("new", ["join", *LOOPBACK, "peer.log"], 2, "use --ticket-file"),
         ("peer", ["invite"], 1, "Only the trainer"),
         ("trainer", ["invite", "--name", "trainer"], 2, "Choose another name"),
         ("peer", ["export", "out"], 1, "has no version"),

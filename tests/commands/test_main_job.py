@@ -36,9 +36,22 @@ def test_a_published_checkpoint_arrives_byte_for_byte(pair):
 def test_what_is_left_out_is_named(pair):
     folder = pair.training.step()
     wanted = files_of(folder)
-    (folder / "optimizer.pt").write_bytes(b"state")
-    assert "optimizer.pt" in pair.on("trainer", "publish", folder).stderr
+    left_out = "credentials.json", "hf_token.txt", "optimizer.pt", "ticket.txt"
+    for name in left_out:
+        (folder / name).write_bytes(b"private")
+    assert ", ".join(left_out) in pair.on("trainer", "publish", folder).stderr
     assert files_of(pair.folder / "trainer/weights/current") == wanted
+
+
+def test_files_that_come_and_go_are_named(pair):
+    pair.publish()
+    folder = pair.training.step()
+    (folder / "config.json").rename(folder / "added_tokens.json")
+    assert pair.on("trainer", "publish", folder).stderr.splitlines() == [
+        "Peers get these files with the weights: added_tokens.json.",
+        "Peers no longer have these files: config.json.",
+    ]
+    assert pair.on("trainer", "publish", folder).stderr == ""
 
 
 def test_more_shards_than_one_message_can_carry_are_published(pair, tmp_path):
@@ -141,7 +154,7 @@ def test_diff_and_apply_need_no_node(shell):
 
 
 def test_clients_load_nothing_heavy():
-    script = "import sys, pulsenet, pulsenet_cli.main; print(*sys.modules)"
+    script = "import sys, pulsenet, pulsenet_cli.app; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "pulsenet" in loaded
     assert not loaded & {"libp2p", "numba", "numpy", "rich", "torch", "trio"}

@@ -93,6 +93,15 @@ def test_tied_tensors_fill_untied_ones(send, subscriber):
     assert bits(untied) == bits(trained.state_dict())
 
 
+def test_wrappers_leave_no_trace_in_the_names(pair, send, subscriber):
+    trained, served = Tied(), Tied()
+    send(torch.compile(torch.nn.DataParallel(trained), backend="eager"))
+    subscriber.sync(served)
+    assert bits(served.state_dict()) == bits(trained.state_dict())
+    send(torch.compile(trained, backend="eager").state_dict().items())
+    assert sorted(on_disk(pair)) == ["count", "embed.weight", "head.bias"]
+
+
 def test_sync_undoes_a_change_made_behind_its_back(send, subscriber):
     trained, served = Tied(), Tied()
     send(trained)
@@ -128,6 +137,7 @@ def test_a_folder_is_published_as_it_is(pair, send):
     ("weights", "options"),
     [
         ({}, {}),
+        ("", {}),
         (torch.ones(2), {}),
         ({"a": [1.0]}, {}),
         ({"a": torch.ones(2, device="meta")}, {}),

@@ -6,7 +6,8 @@ import msgspec
 import pytest
 import trio
 
-from pulsenet import PulsenetError
+from node.cluster import wait
+from pulsenet import PulsenetError, WaitTimeoutError
 from pulsenet._format import invitation, signing
 from pulsenet._format.record import sign_record
 from pulsenet._format.ticket import Ticket
@@ -117,6 +118,10 @@ async def test_a_fork_is_reported_and_never_followed(cluster, autojump_clock, st
     await cluster.expect(peer, 2)
     for node in peer, twin:
         assert (node.status().state, "forked" in node.status().reason) == ("stuck", True)
+    with pytest.raises(WaitTimeoutError, match=r"peer has no version\. The chain has forked"):
+        await wait(twin, 2, fleet=1)
+    with pytest.raises(WaitTimeoutError, match="forked"):
+        await wait(peer, ready=True)
 
     await cluster.stop(twin)
     await trio.sleep(40)

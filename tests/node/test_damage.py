@@ -276,3 +276,31 @@ async def test_a_copy_that_cannot_be_read_is_replaced(cluster, autojump_clock, m
     monkeypatch.setattr(os, "preadv", fail_in_that_copy)
     await cluster.publish(trainer)
     await cluster.expect(peer)
+
+
+async def test_a_deleted_store_and_link_come_back_with_no_restart(cluster, autojump_clock):
+    trainer, peer = await following(cluster)
+    shutil.rmtree(peer.settings.data_dir / "store")
+    (peer.settings.weights_dir / "current").unlink()
+    await trio.sleep(2)
+    await cluster.expect(peer)
+    await cluster.publish(trainer)
+    await cluster.expect(peer)
+    await cluster.stop(trainer)
+    shutil.rmtree(copy_of(peer))
+    await trio.sleep(2)
+    await cluster.expect(peer)
+
+
+async def test_a_damaged_old_record_is_dropped_and_fetched_again(cluster, autojump_clock):
+    trainer, peer = await cluster.trainer(anchor_every=2), await cluster.peer()
+    await cluster.publish(trainer, steps=7)
+    await cluster.expect(peer)
+    await cluster.stop(peer)
+    flip_byte(stored(peer, "records")[0])
+    await cluster.expect(peer := await cluster.peer())
+    assert await ask(peer, control.Verify(True)) == control.Verified(
+        ["the record of version 1"], []
+    )
+    await trio.sleep(15)
+    assert len((await ask(peer, control.GetLog(None, 100))).records) == 7

@@ -43,7 +43,8 @@ async def test_a_cut_off_peer_has_its_version_but_is_not_ready(cluster, autojump
     assert await wait(peer, ready=True) == 1
     await cluster.stop(trainer)
     await trio.sleep(1)
-    assert await wait(peer) == 1
+    reached = await ask(peer, control.Wait(None, None, None, False, 5))
+    assert (reached.version, "may not be the newest" in reached.notes[0]) == (1, True)
     with pytest.raises(WaitTimeoutError, match="No neighbour has confirmed the head"):
         await wait(peer, ready=True)
 

@@ -32,7 +32,7 @@ def test_both_the_share_and_the_count_must_be_met(versions, share, min_peers, en
 
 def test_a_shortfall_names_who_lags_and_why():
     assert shortfall(fleet(5, 4, None, reason="The disk is full."), 5, 1, 4) == (
-        "1 of the 3 inference peers in touch have version 5. "
+        "1 of the 3 inference peers have version 5. "
         "At least 4 are wanted. Start more with `pulsenet join`. "
         "gpu-1 has version 4. The disk is full. gpu-2 has no version. The disk is full."
     )

@@ -69,7 +69,7 @@ def test_damaged_keys_are_refused(tmp_path, part):
 
 
 def test_a_store_whose_keys_are_gone_never_becomes_a_new_channel(tmp_path):
-    (tmp_path / "store").mkdir()
+    (tmp_path / "store" / "records").mkdir(parents=True)
     with pytest.raises(PulsenetError, match="keys, is damaged or gone"):
         home.trainer_identity(tmp_path)
 

@@ -1,0 +1,76 @@
+"""The `pulsenet` command, and the one place where an error becomes a message and an exit status.
+
+Commands import what is slow to load only when they run, so that `status` is quick.
+"""
+
+import io
+import os
+import re
+import sys
+from itertools import takewhile
+from typing import Annotated
+
+import typer
+
+from pulsenet._disk import files
+from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeoutError
+from pulsenet_cli import nodes, offline, queries, versions
+from pulsenet_cli.terminal import note
+
+_EXIT_STATUSES: dict[type, int] = {UsageError: 2, NoNodeError: 3, WaitTimeoutError: 4}
+_COMMANDS = (
+    *(nodes.serve, nodes.join, nodes.invite),
+    *(versions.publish, versions.wait, versions.export, versions.hold),
+    *(queries.status, queries.log, queries.verify),
+    *(offline.diff, offline.apply),
+)
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 3 no node is running, 4 timed out.",
+)
+for command in _COMMANDS:
+    app.command()(command)
+
+
+def _print_release(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"pulsenet {version('pulsenet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_release, help="Print the release.")
+    ] = False,
+) -> None:
+    """Keep inference hosts on a trainer's newest weights, peer to peer and bit for bit."""
+
+
+def _refuse_empty(arguments: list[str]) -> None:
+    """An unset shell variable must not come to mean the current folder."""
+    for argument in takewhile(lambda each: each != "--", arguments):
+        if re.fullmatch(r"(--[\w-]+=)?", argument):
+            raise UsageError("An argument is empty. Check the variable that it came from.")
+
+
+def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        _refuse_empty(sys.argv[1:])
+        app()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (PulsenetError, OSError) as error:
+        note(f"Error: {error if isinstance(error, PulsenetError) else files.explain(error)}")
+        sys.exit(_EXIT_STATUSES.get(type(error), 1))
