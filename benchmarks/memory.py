@@ -3,7 +3,7 @@
     python benchmarks/memory.py [GB:TENSORS ...] [--folder DIR]
 
 For each model, a trainer publishes it and two steps, while a peer joins and follows. It needs
-about seven times the model's size on disk.
+about nine times the model's size on disk.
 """
 
 import argparse
