@@ -34,6 +34,10 @@ class Want:
         is_open = not self.claimed and neighbour.id not in self.refused_by
         return is_open and self.offered(neighbour.holdings)
 
+    def note_refusal(self, neighbour: Neighbour) -> None:
+        self.claimed = False
+        self.refused_by.add(neighbour.id)
+
 
 class Fetch:
     def __init__(self, wants: Sequence[Want], on_progress: OnProgress) -> None:
@@ -61,8 +65,7 @@ class Fetch:
         except (LinkError, BadDataError) as error:
             neighbour.drop(str(error) if isinstance(error, BadDataError) else None)
             for want in asked:
-                want.claimed = False
-                want.refused_by.add(neighbour.id)
+                want.note_refusal(neighbour)
 
     async def _receive(self, stream: Stream, want: Want, neighbour: Neighbour) -> None:
         with trio.move_on_after(PATIENCE_SECONDS + want.size / _LEAST_BYTES_PER_SECOND) as limit:
@@ -70,8 +73,7 @@ class Fetch:
         if limit.cancelled_caught:
             raise LinkError("the reply is too slow")
         if reply == NOT_HELD:
-            want.claimed = False
-            want.refused_by.add(neighbour.id)
+            want.note_refusal(neighbour)
             return
         await trio.to_thread.run_sync(want.take, reply)
         want.done = True

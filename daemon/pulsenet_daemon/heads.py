@@ -35,11 +35,7 @@ class Heads:
         heard = [each.head for each in self._neighbours.linked() if not each.conflict]
         if self._gossiped and trio.current_time() < self._gossiped_at + LATELY_SECONDS:
             heard.append(self._gossiped.version)
-        return max([self._held, *heard]) or None
-
-    @property
-    def _held(self) -> int:
-        return self._chain.head.version if self._chain.head else 0
+        return max([self._chain.head_version, *heard]) or None
 
     def overhear(self, message: bytes) -> bool:
         try:
@@ -88,19 +84,19 @@ class Heads:
 
     async def _reach(self, neighbour: Neighbour, head: Signed) -> None:
         while not await self._extend([head]):
-            between = await self._ask(neighbour, self._held + 1, head.version - 1)
+            between = await self._ask(neighbour, self._chain.head_version + 1, head.version - 1)
             if not between or not await self._extend(between):
                 return
 
     async def _extend(self, records: Sequence[Signed]) -> bool:
         """False if records are missing between the head and these."""
         async with self._extending:
-            before = self._held
-            if not records or 0 < before < records[0].version - 1:
+            before = self._chain.head_version
+            if 0 < before < records[0].version - 1:
                 return False
             if records[-1] != self._chain.head:
                 await trio.to_thread.run_sync(self._chain.extend, records)
-        if self._held != before:
+        if self._chain.head_version != before:
             self._changes.notify()
         return True
 

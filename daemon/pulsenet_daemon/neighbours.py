@@ -59,17 +59,18 @@ class Neighbour:
 
     def status(self) -> PeerStatus:
         report = self.report or Report("waiting", Holdings())
-        reason = self.conflict or report.reason
-        if not self.is_linked:
+        if self.offence:
+            reason: str | None = f"It was dropped for sending bad data: {self.offence}"
+        elif not self.is_linked:
             reason = "It is out of touch. Check that it runs."
+        else:
+            reason = self.conflict or report.reason
         return PeerStatus(
             id=self.id,
             name=self.hello.name,
             role=self.hello.role,
             state=report.state,
-            reason=f"It was dropped for sending bad data: {self.offence}"
-            if self.offence
-            else reason,
+            reason=reason,
             version=None if self.conflict else report.version,  # Its numbers are not ours.
             serving=report.serving,
             last_seen=self.last_seen,
@@ -92,6 +93,10 @@ class Neighbours:
         since = trio.current_time() - LATELY_SECONDS
         lost = (neighbour for when, neighbour in self._lost.values() if when > since)
         return [*self._linked.values(), *lost]
+
+    def statuses(self) -> list[PeerStatus]:
+        peers = (neighbour.status() for neighbour in self.lately())
+        return sorted(peers, key=lambda peer: (peer.name, peer.id))
 
     def is_shunned(self, peer_id: str) -> bool:
         return any(each.offence for each in self.lately() if each.id == peer_id)

@@ -98,7 +98,6 @@ class Node:
     def status(self) -> Status:
         copy, current = self.replica.copy, self.replica.current
         state, reason = self.condition()
-        peers = (neighbour.status() for neighbour in self.neighbours.lately())
         return Status(
             id=self.transport.peer_id,
             name=self.settings.name,
@@ -113,7 +112,7 @@ class Node:
             path=str(current.folder.path) if current else None,
             serving=None,
             addresses=self.transport.addresses,
-            peers=sorted(peers, key=lambda peer: (peer.name, peer.id)),
+            peers=self.neighbours.statuses(),
             bytes_sent=self.transport.bytes_sent,
             bytes_received=self.transport.bytes_received,
             repairs=self.replica.repairs,

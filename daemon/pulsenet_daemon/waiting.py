@@ -63,9 +63,16 @@ def _unconfirmed(node: Node) -> str | None:
 
 
 def _fleet(node: Node) -> list[PeerStatus]:
-    status = node.status()
-    version = status.version if status.path else None
+    settings, current = node.settings, node.replica.current
+    state, reason = node.condition()
     own = PeerStatus(
-        status.id, status.name, status.role, status.state, status.reason, version, None, time.time()
+        id=node.transport.peer_id,
+        name=settings.name,
+        role=settings.role,
+        state=state,
+        reason=reason,
+        version=current.record.version if current else None,
+        serving=None,
+        last_seen=time.time(),
     )
-    return [peer for peer in (own, *status.peers) if peer.role == "inference"]
+    return [peer for peer in (own, *node.neighbours.statuses()) if peer.role == "inference"]

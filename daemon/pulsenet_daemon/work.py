@@ -81,19 +81,13 @@ class Activity:
 @contextmanager
 def explained() -> Iterator[None]:
     """Raise an expected failure as one `PulsenetError`, however many nurseries have wrapped it."""
-    try:
-        yield
-    except OSError as error:
-        raise _as_ours(error) from None
-    except BaseExceptionGroup as group:
-        if group.split((PulsenetError, OSError))[1]:
-            raise
-        first: BaseException = group
-        while isinstance(first, BaseExceptionGroup):
-            first = first.exceptions[0]
-        raise _as_ours(first) from None
-
-
-def _as_ours(error: BaseException) -> BaseException:
-    is_foreign = not isinstance(error, PulsenetError)
-    return files.explain(error) if is_foreign and isinstance(error, OSError) else error
+    with files.explained():
+        try:
+            yield
+        except BaseExceptionGroup as group:
+            if group.split((PulsenetError, OSError))[1]:
+                raise
+            first: BaseException = group
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None

@@ -11,7 +11,6 @@ from pulsenet._checkpoint.source import Source
 from pulsenet._disk import blobfile
 from pulsenet._format import dtypes
 from pulsenet._format.blob import Blob
-from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import MAGIC, NO_BASE, encode_index
@@ -38,8 +37,7 @@ def write_patch(
 
     def compare(segment: Segment) -> _Change:
         new = scratch(segment.size)
-        source.read(segment, new)
-        new_hash, origin = digest(new), counterpart(segment)
+        new_hash, origin = source.read_hashed(segment, new), counterpart(segment)
         if origin and base.hash_of(origin) == new_hash:
             return _Change(new_hash, origin.number, b"", 0)
         if origin:

@@ -15,7 +15,6 @@ from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._disk import files
 from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import BadDataError, PulsenetError
-from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import MAGIC, Patch
@@ -98,9 +97,7 @@ def _open(path: Path) -> Iterator[tuple[Source, list[str]]]:
 
 def _hash(source: Source, on_progress: OnProgress) -> Manifest:
     def hash_one(segment: Segment) -> bytes:
-        buffer = scratch(segment.size)
-        source.read(segment, buffer)
-        return digest(buffer)
+        return source.read_hashed(segment, scratch(segment.size))
 
     hashes = bytearray()
     for_each(source.layout.segments, hash_one, on_progress, hashes.extend)

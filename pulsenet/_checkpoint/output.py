@@ -1,12 +1,12 @@
 """Write a checkpoint where a user asked for it: all of it, verified, or nothing."""
 
 import os
-import secrets
 import shutil
 from pathlib import Path
 
 from pulsenet._checkpoint.draft import Draft, Make
 from pulsenet._checkpoint.parallel import OnProgress
+from pulsenet._disk import files
 from pulsenet._errors import PulsenetError
 from pulsenet._format.layout import Layout
 
@@ -27,7 +27,7 @@ def write_checkpoint(
 ) -> None:
     # An empty folder is filled rather than replaced: it may be a mount point, or someone's cwd.
     filling = path.is_dir()
-    unfinished = (path if filling else path.parent) / f".pulsenet-{secrets.token_hex(8)}"
+    unfinished = files.hidden(path if filling else path.parent)
     try:
         draft = Draft(unfinished, layout)
         draft.fill(make, on_progress)

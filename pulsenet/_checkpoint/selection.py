@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.safetensors import SUFFIX
+from pulsenet._wording import listed
 
 _WANTED = re.compile(
     r".*\.(safetensors|json|jinja2?|txt|model(\.v\d+\w*)?|tiktoken|spm|bpe|vocab|codes|py|md)"
@@ -113,10 +114,9 @@ def _check_shards(folder: Path, files: dict[str, Path]) -> None:
         first = 0 if f"{stem}-00000-of-{count}{SUFFIX}" in files else 1
         numbers = range(first, first + int(count))
         expected |= {f"{stem}-{number:05}-of-{count}{SUFFIX}" for number in numbers}
-    if missing := sorted(expected - files.keys()):
-        others = f" and {len(missing) - 1} more" if missing[1:] else ""
+    if missing := expected - files.keys():
         raise PulsenetError(
-            f"{folder} lacks the shard {missing[0]}{others}. "
+            f"{folder} lacks the shard {listed(missing, most=1)}. "
             "Wait until the checkpoint is written in full, or save it again."
         )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from pulsenet._disk import files
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import limits
+from pulsenet._format.hashing import digest
 from pulsenet._format.layout import File, Segment, layout_of, not_safetensors
 from pulsenet._format.safetensors import HEADER_LENGTH, SUFFIX
 
@@ -35,6 +36,10 @@ class Source:
             files.read_into(self._descriptors[segment.file], segment.offset, buffer)
         except BadDataError as error:
             raise _changed(segment.file) from error
+
+    def read_hashed(self, segment: Segment, buffer: memoryview) -> bytes:
+        self.read(segment, buffer)
+        return digest(buffer)
 
     def check_unchanged(self) -> None:
         """Call it after the last read: a file written over meanwhile is a mix of two steps."""

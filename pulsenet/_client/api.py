@@ -1,8 +1,7 @@
 """The Python API. Every call blocks, needs no event loop, and talks to the node in `data_dir`."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -88,7 +87,7 @@ class Publisher(_Handle):
 
         `dtype` is "bf16", "fp16" or "fp32", and casts floats of 16 bits or more on the way.
         """
-        with _explained():
+        with files.explained():
             if isinstance(weights, str | os.PathLike):
                 if dtype is not None:
                     raise UsageError("A folder is published byte for byte. Leave `dtype` out.")
@@ -134,7 +133,7 @@ class Subscriber(_Handle):
 
         destination = Destination(weights)
         try:
-            with _explained():
+            with files.explained():
                 read = reading.read_version(self._client, None, timeout, True, destination.load)
         except PulsenetError as error:
             if destination.is_touched:
@@ -145,13 +144,3 @@ class Subscriber(_Handle):
     def wait(self, version: int | None = None, *, timeout: float | None = None) -> int:
         """Return the node's version, once that is `version` or later. The default is the head."""
         return waiting.wait(self._client, version, timeout)
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except PulsenetError:
-        raise
-    except OSError as error:
-        raise files.explain(error) from error

@@ -41,11 +41,10 @@ class Client:
         *,
         startup: float = 0,
         silence: float | None = None,
-        descriptors: Sequence[int] = (),
     ) -> M:
         """Wait `startup` seconds for the node to be there, and `silence` for each message."""
         with self.connect(startup) as connection:
-            return self.ask(connection, request, kind, silence, descriptors)
+            return self.ask(connection, request, kind, silence)
 
     @contextmanager
     def connect(self, startup: float) -> Iterator[socket.socket]:

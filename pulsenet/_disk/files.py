@@ -63,10 +63,15 @@ def commit(finished: Path, path: Path) -> None:
     sync(path.parent)
 
 
+def hidden(folder: Path, suffix: str = "") -> Path:
+    """A new name in a folder, for work in progress."""
+    return folder / f".pulsenet-{secrets.token_hex(8)}{suffix}"
+
+
 @contextmanager
 def temporary(folder: Path) -> Iterator[Path]:
     """A new name in a folder. A file that is still there at the end is removed."""
-    path = folder / f".pulsenet-{secrets.token_hex(8)}.tmp"
+    path = hidden(folder, ".tmp")
     try:
         yield path
     finally:
@@ -93,6 +98,16 @@ def allow_many_open_files() -> None:
     """The usual soft limit of 1,024 is below the files that a checkpoint may have."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except PulsenetError:  # A timeout of ours is an `OSError` too.
+        raise
+    except OSError as error:
+        raise explain(error) from error
 
 
 def explain(error: OSError) -> PulsenetError:

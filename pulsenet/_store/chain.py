@@ -31,12 +31,16 @@ class Chain:
         self._cache: OrderedDict[int, Signed] = OrderedDict()
         folder.mkdir(exist_ok=True)
         files.remove_temporaries(folder)
-        self._versions = {int(path.name) for path in folder.iterdir() if path.name.isdecimal()}
+        self._versions = self._on_disk()
         # A damaged record still shows that its number is taken.
         self.highest = max(self._versions, default=0)
         self.head: Signed | None = None
         newest_first = map(self.get, sorted(self._versions, reverse=True))
         self.head = next(filter(None, newest_first), None)
+
+    @property
+    def head_version(self) -> int:
+        return self.head.version if self.head else 0
 
     def get(self, version: int) -> Signed | None:
         if (head := self.head) and head.version == version:  # No neighbour could fill this one in.
@@ -94,8 +98,7 @@ class Chain:
     def damaged(self) -> list[int]:
         """Read every record again, and write back those of the damaged that are still in memory."""
         with self._writing:
-            stored = {int(path.name) for path in self._folder.iterdir() if path.name.isdecimal()}
-            found = [v for v in sorted(stored | self._versions) if not self._read(v)]
+            found = [v for v in sorted(self._on_disk() | self._versions) if not self._read(v)]
             for version in found:
                 if signed := self.get(version):
                     self._write(signed, durable=True)
@@ -103,9 +106,12 @@ class Chain:
                     self._path(version).unlink(missing_ok=True)
             return found
 
+    def _on_disk(self) -> set[int]:
+        return {int(path.name) for path in self._folder.iterdir() if path.name.isdecimal()}
+
     def _wanted(self) -> range:
         """The versions whose records are kept, newest first."""
-        head = self.head.version if self.head else 0
+        head = self.head_version
         return range(head, max(head - limits.RECORDS_KEPT, 0), -1)
 
     def _read(self, version: int) -> Signed | None:

@@ -50,7 +50,7 @@ class Copies:
 
     def draft(self, layout: Layout, sparing: Path | None) -> Draft:
         """`sparing` is the copy in use. The draft ends with `settle` or `abandon`."""
-        path = self._hidden()
+        path = files.hidden(self.folder)
         path.mkdir(parents=True)
         try:
             for copy in self._retired(sparing):
@@ -102,7 +102,7 @@ class Copies:
             yield None
             return
         try:
-            hidden = copy.rename(self._hidden())
+            hidden = copy.rename(files.hidden(self.folder))
         finally:
             os.close(claim)
         try:
@@ -119,9 +119,6 @@ class Copies:
                 old.rename(new)
                 if not reuse.is_unused(new):
                     new.unlink()
-
-    def _hidden(self) -> Path:
-        return self.folder / f".pulsenet-{secrets.token_hex(8)}"
 
 
 def _version(copy: Path) -> int:

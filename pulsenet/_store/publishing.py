@@ -38,7 +38,7 @@ def publish(
     """Raises `BadDataError` if the base proves damaged. Nothing is signed then."""
     store, chain, base = replica.store, replica.store.chain, replica.current
     head, layout = chain.head, offer.source.layout
-    if (head.version if head else 0) < (taken := max(chain.highest, replica.position)):
+    if chain.head_version < (taken := max(chain.highest, replica.position)):
         raise PulsenetError(
             f"The record of version {taken} is damaged here, and its number must not be used "
             "again. Start a peer that has it, so that it is fetched back."
@@ -93,7 +93,7 @@ def _store_patch(
 
 
 def _store_whole(store: Store, version: int, source: Source, on_progress: OnProgress) -> _Stored:
-    manifest, packed_bytes = store.pack(source.layout, source.read, on_progress)
+    manifest, packed_bytes = store.pack(source.layout, source.read_hashed, on_progress)
     source.check_unchanged()
     store.add_anchor(version, manifest)
     replay = Replay(manifest, store.segment_reader(manifest), [])

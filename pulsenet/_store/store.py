@@ -15,7 +15,6 @@ from pulsenet._checkpoint.replay import Read
 from pulsenet._disk import files
 from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import BadDataError
-from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
 from pulsenet._format.patch import Patch
@@ -93,13 +92,17 @@ class Store:
 
         return read
 
-    def pack(self, layout: Layout, read: Read, on_progress: OnProgress) -> tuple[Manifest, int]:
+    def pack(
+        self,
+        layout: Layout,
+        read_hashed: Callable[[Segment, memoryview], bytes],
+        on_progress: OnProgress,
+    ) -> tuple[Manifest, int]:
         """Store every segment of a state. Returns its manifest, and the packed size."""
 
         def pack_one(segment: Segment) -> tuple[bytes, int]:
             plain = scratch(segment.size)
-            read(segment, plain)
-            segment_hash = digest(plain)
+            segment_hash = read_hashed(segment, plain)
             payload = self.segments.read(segment_hash, scratch(segment.size, slot=1))
             if payload is None:
                 payload = _codec.pack(plain, segment.dtype)
