@@ -1,8 +1,13 @@
 """Phrases that messages share."""
 
+import time
 from collections.abc import Collection
 
 
 def listed(names: Collection[str], most: int = 20) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(sorted(names)[:most]) + more
+
+
+def moment(unix_seconds: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(unix_seconds, 2**35)))

@@ -7,19 +7,35 @@ from contextlib import asynccontextmanager
 import trio
 
 from pulsenet_daemon.p2p.faults import contained
-from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, LinkError
+from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, BreachError, LinkError
 
 ADMISSION, GOSSIP = "admission", "gossip"  # What `tamper` is given as their protocols.
 ADMISSION_SECONDS = 10
 WINDOW_BYTES = 256 << 10
+PACKET_BYTES = 4096
+
+
+class Bottleneck:
+    """One direction of a link. Those who send at once share it, a packet at a time."""
+
+    def __init__(self, bytes_per_second):
+        self.rate, self.carried, self._free_at = bytes_per_second, 0, 0
+
+    def book(self, size):
+        self.carried += size
+        self._free_at = max(self._free_at, trio.current_time()) + size / self.rate
+        return self._free_at
 
 
 class MemoryNetwork:
     def __init__(self):
         self.drop_gossip = False
         self.tamper = lambda sender, receiver, protocol, message: message
+        # Between two names: the delay one way, and the bottlenecks. Gossip ignores both.
+        self.path = lambda sender, receiver: (0, [])
         self.nodes = {}
         self.cuts = set()
+        self.behind_nat = set()
 
     @asynccontextmanager
     async def open(self, name, handler):
@@ -63,6 +79,9 @@ class MemoryTransport:
             return
         if (other := self.network.nodes.get(name)) is None:
             raise LinkError("connection refused")
+        if name in self.network.behind_nat:
+            await trio.sleep(ADMISSION_SECONDS)
+            raise LinkError("timed out")
         if name != expected:
             raise LinkError("another peer answered")
         self._require_reachable(other)
@@ -129,6 +148,10 @@ class MemoryLink:
         self.offer, self.offered = trio.open_memory_channel(math.inf)
         self.streams = []
 
+    @property
+    def round_trip(self):
+        return 2 * self.node.network.path(self.node.peer_id, self.peer_id)[0]
+
     async def open(self, protocol):
         await trio.lowlevel.checkpoint()
         if self.closed or protocol not in (STATUS_PROTOCOL, FETCH_PROTOCOL):
@@ -166,25 +189,43 @@ class MemoryStream:
 
     def __init__(self, node, protocol):
         self.node, self.protocol = node, protocol
-        self.unread, self.closed = deque(), False
+        self.unread, self.closed = deque(), False  # Messages, each with when it arrives.
+        self.heard_at = 0
 
-    async def send(self, message):
+    async def send(self, message, pace=None):
         async with self._call():
-            await self._until(lambda: sum(map(len, self.twin.unread)) < WINDOW_BYTES)
+            await self._until(self._has_credit)
+            delay, bottlenecks = self.node.network.path(self.node.peer_id, self.twin.node.peer_id)
+            left = len(message)
+            while left and not self.closed:
+                allowed = await pace(left) if pace else left
+                left -= allowed
+                for sent in range(0, allowed, PACKET_BYTES) if bottlenecks else ():
+                    size = min(allowed - sent, PACKET_BYTES)
+                    await trio.sleep_until(max(each.book(size) for each in bottlenecks))
+                    self.twin.heard_at = trio.current_time()
+                self.twin.heard_at = trio.current_time()
             # A real node reads on after it refuses a peer, so that the peer gets to the reason.
             if self.closed and self.protocol != ADMISSION:
                 raise LinkError("the stream is closed")
             carried = self.node.network.carry(self.node, self.twin.node, self.protocol, message)
-            self.twin.unread.append(carried)
+            self.twin.unread.append((trio.current_time() + delay, carried))
 
     async def receive(self, limit, patience=math.inf):
         async with self._call():
-            with trio.move_on_after(patience):
-                await self._until(lambda: self.unread)
+            began = trio.current_time()
+            while not (self.unread or self.closed):
+                if (deadline := max(began, self.heard_at) + patience) <= trio.current_time():
+                    break
+                with trio.move_on_at(deadline):
+                    await self._until(lambda: self.unread)
             if not self.unread:
                 raise LinkError("the stream is closed" if self.closed else "timed out")
-            if len(message := self.unread.popleft()) > limit:
-                raise LinkError(f"the peer sent {len(message)} bytes, over the limit of {limit}")
+            arrival, message = self.unread.popleft()
+            if arrival > trio.current_time():
+                await trio.sleep_until(arrival)
+            if len(message) > limit:
+                raise BreachError(f"the peer sent {len(message)} bytes, over the limit of {limit}")
             return message
 
     async def aclose(self):
@@ -194,6 +235,11 @@ class MemoryStream:
     def close(self):
         self.closed = self.twin.closed = True
         self.changed.unpark_all()
+
+    def _has_credit(self):
+        now = trio.current_time()
+        waiting = (message for arrival, message in self.twin.unread if arrival <= now)
+        return sum(map(len, waiting)) < WINDOW_BYTES
 
     async def _until(self, condition):
         while not (condition() or self.closed):

@@ -1,4 +1,4 @@
-"""The commands that run a node, and let others in."""
+"""The commands that run a node."""
 
 import codecs
 import os
@@ -9,15 +9,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, Client
 from pulsenet._disk.control_socket import data_folder
+from pulsenet._disk.files import given_path
 from pulsenet._errors import UsageError
 from pulsenet._format import control, limits
-from pulsenet._format.invitation import check_name
 from pulsenet._format.ticket import Ticket, decode_ticket
 from pulsenet._format.wire import Role
 from pulsenet_cli import terminal
-from pulsenet_cli.options import DEFAULT_PORT, DataDir, Json, parse_listen
+from pulsenet_cli.options import DEFAULT_PORT, DataDir, parse_place
+from pulsenet_cli.units import parse_rate
 
 _EVERYWHERE = f"0.0.0.0:{DEFAULT_PORT}"
 
@@ -25,6 +25,19 @@ Listen = Annotated[str, Option(metavar="HOST:PORT", help="Port 0 picks a free on
 Peers = Annotated[
     list[str] | None,
     Option("--peer", metavar="MULTIADDR", help="Another member to dial. May be repeated."),
+]
+Advertise = Annotated[
+    list[str] | None,
+    Option(
+        metavar="HOST:PORT",
+        help="Where others reach this node, such as a port mapping. May be repeated.",
+        show_default="the addresses that it listens on",
+    ),
+]
+Mdns = Annotated[bool, Option("--mdns", help="Also find members on the local network, by mDNS.")]
+MaxUpload = Annotated[
+    str | None,
+    Option(metavar="RATE", help="Send weights no faster than this, such as 200Mbit or 25MB/s."),
 ]
 Name = Annotated[
     str | None,
@@ -46,13 +59,25 @@ class ServeRole(StrEnum):
 
 class JoinRole(StrEnum):
     inference = "inference"
+    relay = "relay"
 
 
 def serve(
     role: Annotated[ServeRole, Option(help="For a peer, use `pulsenet join`.")] = ServeRole.trainer,
+    base: Annotated[
+        Path | None,
+        Option(
+            metavar="FOLDER",
+            help="The starting model. It becomes version 1, and supplies the config and tokenizer "
+            "that later checkpoints lack.",
+        ),
+    ] = None,
     data_dir: DataDir = None,
     listen: Listen = _EVERYWHERE,
+    advertise: Advertise = None,
     peers: Peers = None,
+    mdns: Mdns = False,
+    max_upload: MaxUpload = None,
     name: Name = None,
     weights_dir: WeightsDir = None,
     anchor_every: Annotated[
@@ -61,7 +86,20 @@ def serve(
     ] = None,
 ) -> None:
     """Run the trainer's node. The first run creates the channel."""
-    _run("trainer", None, data_dir, listen, peers, name, weights_dir, anchor_every)
+    _run(
+        "trainer",
+        None,
+        data_dir=data_dir,
+        listen=listen,
+        advertise=advertise,
+        peers=peers,
+        mdns=mdns,
+        max_upload=max_upload,
+        name=name,
+        weights_dir=weights_dir,
+        anchor_every=anchor_every,
+        base=base,
+    )
 
 
 def join(
@@ -72,13 +110,22 @@ def join(
             show_default="PULSENET_TICKET",
         ),
     ] = None,
-    role: Annotated[JoinRole, Option(help="What this node does.")] = JoinRole.inference,
+    role: Annotated[
+        JoinRole, Option(help="A relay only stores and forwards, and no wait counts it.")
+    ] = JoinRole.inference,
     ticket_file: Annotated[
         Path | None, Option(metavar="FILE", help="Read the ticket from a file.")
     ] = None,
+    seed: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="A local copy of the starting model. It is only read."),
+    ] = None,
     data_dir: DataDir = None,
     listen: Listen = _EVERYWHERE,
+    advertise: Advertise = None,
     peers: Peers = None,
+    mdns: Mdns = False,
+    max_upload: MaxUpload = None,
     name: Name = None,
     weights_dir: WeightsDir = None,
 ) -> None:
@@ -90,22 +137,19 @@ def join(
     if ticket is None:
         ticket = _read(ticket_file) if ticket_file else os.environ.get("PULSENET_TICKET") or None
     decoded = None if ticket is None else decode_ticket(ticket)
-    _run("inference", decoded, data_dir, listen, peers, name, weights_dir, None)
-
-
-def invite(
-    name: Annotated[
-        str | None, Option("--name", help="A name for the invitation.", show_default="generated")
-    ] = None,
-    data_dir: DataDir = None,
-    as_json: Json = False,
-) -> None:
-    """Print a ticket. Any number of hosts may share it, and all can read the weights."""
-    if name is not None:
-        check_name(name)
-    request = control.Invite(name)
-    invited = Client(data_dir).call(request, control.Invited, startup=BRIEF_STARTUP_SECONDS)
-    terminal.result(as_json, {"name": invited.name, "ticket": invited.ticket}, [invited.ticket])
+    _run(
+        role.value,
+        decoded,
+        data_dir=data_dir,
+        listen=listen,
+        advertise=advertise,
+        peers=peers,
+        mdns=mdns,
+        max_upload=max_upload,
+        name=name,
+        weights_dir=weights_dir,
+        seed=seed,
+    )
 
 
 def _read(ticket_file: Path) -> str:
@@ -119,14 +163,24 @@ def _read(ticket_file: Path) -> str:
 def _run(
     role: Role,
     ticket: Ticket | None,
+    *,
     data_dir: Path | None,
     listen: str,
+    advertise: list[str] | None,
     peers: list[str] | None,
+    mdns: bool,
+    max_upload: str | None,
     name: str | None,
     weights_dir: Path | None,
-    anchor_every: int | None,
+    anchor_every: int | None = None,
+    base: Path | None = None,
+    seed: Path | None = None,
 ) -> None:
-    address, folder = parse_listen(listen), data_folder(data_dir)
+    address, folder = parse_place("--listen", listen, "0.0.0.0"), data_folder(data_dir)
+    advertised = [parse_place("--advertise", each, "203.0.113.5") for each in advertise or ()]
+    if len(advertised) > limits.ADDRESSES // 2:
+        raise UsageError(f"--advertise takes at most {limits.ADDRESSES // 2} addresses.")
+    rate = None if max_upload is None else parse_rate("--max-upload", max_upload)
 
     from pulsenet._store.home import default_name
     from pulsenet_daemon import running
@@ -136,9 +190,14 @@ def _run(
         role=role,
         name=default_name() if name is None else name,
         data_dir=folder,
-        weights_dir=(weights_dir or folder / "weights").resolve(),
+        weights_dir=given_path(weights_dir or folder / "weights").resolve(),
         peers=tuple(peers or ()),
+        advertised=tuple(advertised),
+        mdns=mdns,
+        max_upload=rate,
         anchor_every=anchor_every,
+        base=base and given_path(base),
+        seed=seed and given_path(seed),
     )
 
     def greet(status: control.Status) -> None:

@@ -21,10 +21,12 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Give up after this long.")]
 
 
-def parse_listen(text: str) -> tuple[str, int]:
+def parse_place(option: str, text: str, example: str) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
     if not colon or not (port.isascii() and port.isdecimal() and len(port) <= 5):
-        raise UsageError(f"--listen takes HOST:PORT, such as 0.0.0.0:{DEFAULT_PORT}, not {text!r}.")
+        raise UsageError(
+            f"{option} takes HOST:PORT, such as {example}:{DEFAULT_PORT}, not {text[:300]!r}."
+        )
     return host.strip("[]") or "0.0.0.0", int(port)
 
 

@@ -1,9 +1,8 @@
-"""The commands that look at a node."""
+"""The commands that look at what a node stores."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from typer import Option
 
 from pulsenet._client.connection import Client
@@ -14,51 +13,7 @@ from pulsenet_cli import terminal, words
 from pulsenet_cli.options import DataDir, Json
 from pulsenet_cli.terminal import size, table
 
-_SILENCE_SECONDS = 10
 _RECORDS_PER_PAGE = 1000
-
-
-def status(data_dir: DataDir = None, as_json: Json = False) -> None:
-    """Show this node and its peers."""
-    found = Client(data_dir).call(control.GetStatus(), control.Status, silence=_SILENCE_SECONDS)
-    fields: dict[str, Any] = msgspec.structs.asdict(found)
-    fields["peers"] = [msgspec.structs.asdict(peer) for peer in found.peers]
-    fields["progress"] = found.progress and msgspec.structs.asdict(found.progress)
-    terminal.result(as_json, fields, [*_about_node(found), "", *_about_peers(found.peers)])
-
-
-def _about_node(node: control.Status) -> list[str]:
-    rows = [
-        ("Node", f"{node.name}, {node.role}, on channel {node.channel[:8]}"),
-        ("State", node.state),
-        ("Reason", node.reason),
-        ("Doing", node.progress and terminal.describe(node.progress)),
-        ("Has", node.version and words.version(node.version, node.step, node.hash or "")),
-        ("Head", node.head and f"version {node.head}"),
-        ("Path", node.path),
-        *(("Address", address) for address in node.addresses),
-        ("Traffic", f"{size(node.bytes_received)} received, {size(node.bytes_sent)} sent"),
-        ("Repairs", node.repairs),
-    ]
-    return table([row for row in rows if row[1]])
-
-
-def _about_peers(peers: list[control.PeerStatus]) -> list[str]:
-    if not peers:
-        return ["No peer is in touch."]
-    now = time.time()
-    rows = [
-        (
-            p.name,
-            p.role,
-            p.state,
-            p.version,
-            f"{max(now - p.last_seen, 0):.0f} s ago",
-            p.reason or "",
-        )
-        for p in peers
-    ]
-    return table([("PEER", "ROLE", "STATE", "VERSION", "SEEN", ""), *rows])
 
 
 def log(

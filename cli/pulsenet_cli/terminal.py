@@ -53,7 +53,8 @@ def size(count: float) -> str:
 
 
 def describe(progress: Progress) -> str:
-    return f"{progress.activity}: {size(progress.done)} of {size(progress.total)}"
+    amount = f": {size(progress.done)} of {size(progress.total)}" if progress.total else ""
+    return progress.activity + amount
 
 
 def start_logging() -> None:

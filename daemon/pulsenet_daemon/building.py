@@ -3,72 +3,123 @@
 A route that yields only some segments is no failure: the next is planned for the rest.
 """
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import logging
 from functools import partial
+from itertools import islice
+from pathlib import Path
 
 import msgspec
 import trio
 
 from pulsenet._checkpoint.draft import Draft
 from pulsenet._checkpoint.folder import Folder
-from pulsenet._checkpoint.replay import Replay
-from pulsenet._format.manifest import Manifest
-from pulsenet._format.patch import Patch
+from pulsenet._checkpoint.seed import Seed
+from pulsenet._errors import PulsenetError
+from pulsenet._format.holdings import Part
+from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
-from pulsenet._rules.planner import Item, Kind, Route, Supply, plan
+from pulsenet._rules.planner import Kind, Route, Start, plan
+from pulsenet._rules.wishing import RECORDS_SAMPLED, hope
 from pulsenet._store.replica import Replica
-from pulsenet_daemon.downloads import Downloads
-from pulsenet_daemon.neighbours import Neighbours
-from pulsenet_daemon.work import Activity, Changes
+from pulsenet_daemon.gathering import Gatherer, Recipe, UnavailableError
+from pulsenet_daemon.swarm.downloads import Downloads
+from pulsenet_daemon.wishing import Wishing
+from pulsenet_daemon.work import Activity, explained
 
+log = logging.getLogger("pulsenet.node")
 
-class _UnavailableError(Exception):
-    def __init__(self, items: Iterable[Item]) -> None:
-        self.items = set(items)
+Failed = set[Start | Part]
 
 
 class Builder:
     def __init__(
-        self, replica: Replica, neighbours: Neighbours, activity: Activity, changes: Changes
+        self,
+        replica: Replica,
+        gatherer: Gatherer,
+        downloads: Downloads,
+        wishing: Wishing,
+        activity: Activity,
+        seed: Path | None,
     ) -> None:
-        self._replica, self._store, self._neighbours = replica, replica.store, neighbours
-        self._activity, self._changes = activity, changes
-        self._downloads = Downloads(replica.store, neighbours, activity)
+        self._replica, self._chain = replica, replica.store.chain
+        self._gatherer, self._downloads, self._wishing = gatherer, downloads, wishing
+        self._activity, self._unread_seed = activity, seed
 
-    async def build(self, lowest: int, highest: int | None) -> tuple[Record, Folder] | None:
-        """The newest version in that range that can be made, if any."""
-        failed: set[Item] = set()
-        while route := await self._plan(lowest, highest, failed):
+    async def newest(self, lowest: int) -> tuple[Record, Folder] | None:
+        """The newest version that can be made, if that is `lowest` or later."""
+        await self._read_seed()
+        failed: Failed = set()
+        await self._wish(lowest)
+        while route := await self._plan(lowest, self._chain.head_version, failed):
             if folder := await self._follow(route, failed):
+                self._gatherer.seed = self._unread_seed = None
                 return route.target, folder
         return None
 
-    async def _plan(
-        self, lowest: int, highest: int | None, failed: set[Item], share: float = 1
-    ) -> Route | None:
-        own = self._replica.holdings
-        if copy := self._replica.copy:  # Even a damaged one has good segments.
-            own = msgspec.structs.replace(own, copies=(copy.record.version,))
-        supply = Supply(own, [each.holdings for each in self._neighbours], frozenset(failed))
-        history = self._store.chain.history(highest)
-        return await trio.to_thread.run_sync(plan, history, lowest, supply, share)
+    async def exactly(self, version: int) -> tuple[Record, Folder] | None:
+        failed: Failed = set()
+        route = await self._plan(version, version, failed)
+        folder = route and await self._follow(route, failed)
+        return (route.target, folder) if route and folder else None
 
-    async def _follow(self, first: Route, failed: set[Item]) -> Folder | None:
+    async def _read_seed(self) -> None:
+        if self._unread_seed and not self._replica.copy:
+            path, self._unread_seed = self._unread_seed, None
+            try:
+                with explained():
+                    work = partial(Seed, path)
+                    self._gatherer.seed = await self._activity.run("Reading the seed", work)
+            except PulsenetError as error:
+                log.warning("The seed is passed over: %s", error)
+
+    def _seed_version(self) -> int | None:
+        """A folder that is no version exactly is most likely the base, saved in another way."""
+        if not (seed := self._gatherer.seed):
+            return None
+        same = (each.version for each in self._chain.history() if each.state == seed.manifest.state)
+        return next(same, BASE_VERSION)
+
+    async def _wish(self, lowest: int) -> None:
+        copy = self._replica.copy
+        base = copy.record.version if copy else await trio.to_thread.run_sync(self._seed_version)
+        if base and (route := await self._plan(lowest, self._chain.head_version, set())):
+            steps = min(max(route.target.version - base, 0), RECORDS_SAMPLED)
+            newest = list(islice(self._chain.history(route.target.version), steps))
+            if found := hope(base, newest, route.cost):
+                with self._activity.showing("Waiting for a merged patch") as on_progress:
+                    on_progress(0, 0)
+                    await self._wishing.wait_for(found)
+
+    async def _plan(
+        self, lowest: int, highest: int, failed: Failed, share: float = 1
+    ) -> Route | None:
+        supply = dataclasses.replace(self._gatherer.supply(), failed=frozenset(failed))
+        if copy := self._replica.copy:  # Even a damaged one has good segments.
+            own = msgspec.structs.replace(supply.own, copies=(copy.record.version,))
+            supply = dataclasses.replace(supply, own=own)
+
+        def search() -> Route | None:
+            seeded = dataclasses.replace(supply, seed=self._seed_version())
+            return plan(self._chain.record, lowest, highest, seeded, share)
+
+        return await trio.to_thread.run_sync(search)
+
+    async def _follow(self, first: Route, failed: Failed) -> Folder | None:
         copies, target = self._replica.copies, first.target
         route: Route | None = first
         draft: Draft | None = None
         try:
             while route:
                 try:
-                    replay = await self._gather(route, draft)
-                    draft = draft or await trio.to_thread.run_sync(
-                        self._replica.draft, replay.layout
-                    )
-                    await self._fill(draft, route, replay)
+                    recipe = await self._gatherer.gather(route, draft.missing if draft else None)
+                    layout = recipe.replay.layout
+                    draft = draft or await trio.to_thread.run_sync(self._replica.draft, layout)
+                    await self._fill(draft, route, recipe)
                     return await trio.to_thread.run_sync(copies.settle, draft, target)
-                except _UnavailableError as unavailable:
+                except UnavailableError as unavailable:
                     failed |= unavailable.items
-                share = len(draft.missing) / len(draft.layout.segments) if draft else 1
+                share = _missing_share(draft) if draft else 1
                 route = await self._plan(target.version, target.version, failed, share)
             return None
         finally:
@@ -76,60 +127,19 @@ class Builder:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(copies.abandon, draft)
 
-    async def _gather(self, route: Route, draft: Draft | None) -> Replay:
-        patches = await self._patches(route.steps)
-        copy = self._replica.copy
-        if copy and route.source is Kind.OWN_COPY:
-            start, read = copy.folder.manifest, copy.folder.read
-            return await trio.to_thread.run_sync(Replay, start, read, patches)
-
-        start = await self._manifest(route)
-        reader = self._store.segment_reader(start)
-        replay = await trio.to_thread.run_sync(Replay, start, reader, patches)
-        if route.is_remote:
-            missing = draft.missing if draft else replay.layout.segments
-            origins = await trio.to_thread.run_sync(replay.origins, missing)
-            await self._downloads.segments(route.start.version, start, origins)
-        return replay
-
-    async def _patches(self, steps: Sequence[Record]) -> list[Patch]:
-        found: dict[int, Patch] = {}
-
-        def open_stored() -> list[Record]:
-            for step in steps:
-                if step.version not in found and (patch := self._store.patch(step)):
-                    found[step.version] = patch
-            return [step for step in steps if step.version not in found]
-
-        if lacking := await trio.to_thread.run_sync(open_stored):
-            await self._downloads.patches(lacking)
-            lacking = await trio.to_thread.run_sync(open_stored)
-            await self._take_stock()  # Neighbours can have them while they are applied here.
-        if lacking:
-            raise _UnavailableError(Item(Kind.PATCH, step.version) for step in lacking)
-        return [found[step.version] for step in steps]
-
-    async def _manifest(self, route: Route) -> Manifest:
-        read = partial(trio.to_thread.run_sync, self._store.manifest, route.start)
-        if not (manifest := await read()) and route.is_remote:
-            await self._downloads.manifest(route.start)
-            manifest = await read()
-        if not manifest:
-            raise _UnavailableError([Item(route.source, route.start.version)])
-        return manifest
-
-    async def _fill(self, draft: Draft, route: Route, replay: Replay) -> None:
+    async def _fill(self, draft: Draft, route: Route, recipe: Recipe) -> None:
         activity = f"Building version {route.target.version}"
-        await self._activity.run(activity, partial(draft.fill, replay.make))
+        await self._activity.run(activity, partial(draft.fill, recipe.make))
         if draft.missing:
-            if route.source is Kind.OWN_COPY and self._replica.current:
+            if route.start.kind is Kind.OWN_COPY and self._replica.current:
                 self._replica.doubt()
                 await self._activity.run("Checking the weights", self._replica.inspect)
-            await self._take_stock()
-            raise _UnavailableError([Item(route.source, route.start.version)])
-        if route.is_remote:
-            await trio.to_thread.run_sync(self._store.keep_if_whole, route.start, replay.start)
+            await self._downloads.take_stock()
+            raise UnavailableError([route.start])
+        if route.start.is_remote and (record := self._chain.record(route.start.version)):
+            keep = self._replica.store.keep_if_whole
+            await trio.to_thread.run_sync(keep, record, recipe.replay.start)
 
-    async def _take_stock(self) -> None:
-        await trio.to_thread.run_sync(self._replica.take_stock)
-        self._changes.notify()
+
+def _missing_share(draft: Draft) -> float:
+    return sum(segment.size for segment in draft.missing) / draft.layout.dense_bytes

@@ -1,68 +1,98 @@
-"""All that passes over one link: reports in both directions, and the neighbour's requests."""
+"""All that passes over one link: news in both directions, and requests in both."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 import trio
 
 from pulsenet._errors import BadDataError, NewerFormatError
-from pulsenet._format import limits, messages
-from pulsenet._format.wire import Report
+from pulsenet._format import limits, messages, wire
 from pulsenet._store.replica import Replica
-from pulsenet_daemon import serving
 from pulsenet_daemon.heads import Heads
-from pulsenet_daemon.neighbours import Neighbour
+from pulsenet_daemon.mesh.book import Book
+from pulsenet_daemon.mesh.feeds import Feed
+from pulsenet_daemon.mesh.fleet import Fleet
+from pulsenet_daemon.mesh.neighbours import Neighbour
+from pulsenet_daemon.mesh.standing import Standing
+from pulsenet_daemon.mesh.tree import Tree
+from pulsenet_daemon.swarm.fetching import Swarm
+from pulsenet_daemon.swarm.serving import Server, Turns
 from pulsenet_daemon.transport import STATUS_PROTOCOL, LinkError, Stream
+from pulsenet_daemon.wishing import Wishing
 from pulsenet_daemon.work import Changes
 
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 35
-SERVING_THREADS = 4
+# After speaking, so that a burst of changes goes as one message.
+_PIECES_PAUSE_SECONDS, _PAUSE_SECONDS = 0.005, 0.02
 
 
+@dataclass(kw_only=True)
 class Conversations:
-    def __init__(
-        self, replica: Replica, heads: Heads, changes: Changes, report: Callable[[], Report]
-    ) -> None:
-        self._replica, self._heads, self._changes, self._report = replica, heads, changes, report
-        self._threads = trio.CapacityLimiter(SERVING_THREADS)
-        self._latest: tuple[trio.Event, Report] | None = None
+    replica: Replica
+    heads: Heads
+    standing: Standing
+    book: Book
+    tree: Tree
+    fleet: Fleet
+    swarm: Swarm
+    server: Server
+    wishing: Wishing
+    changes: Changes
+    report: Callable[[], wire.Report]
 
     async def hold(self, neighbour: Neighbour) -> None:
-        one_reply = trio.StrictFIFOLock()  # So a slow reader ties up one segment, and no more.
-        reports, heard = trio.open_memory_channel[Stream](1)
+        turns: Turns = defaultdict(trio.StrictFIFOLock)
+        news, heard = trio.open_memory_channel[Stream](1)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._tell, neighbour)
             nursery.start_soon(self._listen, neighbour, heard)
+            nursery.start_soon(self.swarm.attend, neighbour)
             while True:
                 protocol, stream = await neighbour.link.accept()
                 if protocol == STATUS_PROTOCOL:
-                    await reports.send(stream)
+                    await news.send(stream)
                 else:
-                    nursery.start_soon(self._serve, stream, one_reply)
+                    nursery.start_soon(self.server.serve, neighbour, stream, turns)
 
     async def _tell(self, neighbour: Neighbour) -> None:
-        stream = await neighbour.link.open(STATUS_PROTOCOL)
+        stream, speaking = await neighbour.link.open(STATUS_PROTOCOL), trio.StrictFIFOLock()
+
+        async def pass_on(feeds: Sequence[Feed], changes: Changes, pause: float) -> None:
+            while True:
+                changed = changes.upcoming
+                if news := [message for feed in feeds for message in next(feed)]:
+                    async with speaking:
+                        for message in news:
+                            await stream.send(messages.encode(message))
+                    await trio.sleep(pause)
+                await changed.wait()
+
+        # A neighbour acts on the first report, so what it needs for that goes ahead.
+        feeds = [self.standing.feed(neighbour), self.tree.feed(neighbour), self._reports()]
+        feeds += self.wishing.feed(neighbour), self.book.feed(neighbour)
+        of_fleet = self.fleet.watch_feed(neighbour), self.fleet.roster_feed(neighbour)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pass_on, feeds, self.changes, _PAUSE_SECONDS)
+            nursery.start_soon(pass_on, of_fleet, self.fleet.changes, _PAUSE_SECONDS)
+            await pass_on([self.swarm.feed(neighbour)], self.swarm.changes, _PIECES_PAUSE_SECONDS)
+
+    def _reports(self) -> Feed:
         told, told_head, due = None, None, 0.0
         while True:
-            changed = self._changes.upcoming
-            report, head = self._latest_report(), self._replica.store.chain.head
-            if report != told or head != told_head or trio.current_time() >= due:
+            report, head = self.report(), self.replica.store.chain.head
+            if report == told and head == told_head and trio.current_time() < due:
+                yield []
+            else:
                 news = head.encoded if head and head != told_head else None
-                await stream.send(messages.encode(msgspec.structs.replace(report, head=news)))
                 told, told_head, due = report, head, trio.current_time() + HEARTBEAT_SECONDS
-            await changed.wait()
-
-    def _latest_report(self) -> Report:
-        """Made once for each change, however many neighbours are told."""
-        if not self._latest or self._latest[0].is_set():
-            self._latest = self._changes.upcoming, self._report()
-        return self._latest[1]
+                yield [msgspec.structs.replace(report, head=news)]
 
     async def _listen(self, neighbour: Neighbour, heard: trio.MemoryReceiveChannel[Stream]) -> None:
-        stream, head = None, None
+        stream = None
         with trio.move_on_after(SILENCE_SECONDS):
             stream = await heard.receive()
         if stream is None:
@@ -70,28 +100,49 @@ class Conversations:
         try:
             while True:
                 encoded = await stream.receive(limits.MESSAGE_BYTES, SILENCE_SECONDS)
-                report = messages.decode(encoded, Report, "A report")
-                # Its holdings count only once their records are here, or a join would be planned
-                # from its working copy when its anchor is cheaper.
-                if head := report.head or head:
-                    eager = self._replica.current is not None
-                    await self._heads.learn(neighbour, head, report.holdings, eager)
+                news = messages.decode_any(encoded, wire.News, "A report", skip_unknown=True)
+                await self._hear(neighbour, news)
                 neighbour.last_seen = time.time()
-                if report != neighbour.report:
-                    neighbour.report = report
-                    self._changes.notify()
         except NewerFormatError as error:
             raise LinkError(str(error)) from error
         except BadDataError as error:
             neighbour.drop(str(error))
 
-    async def _serve(self, stream: Stream, one_reply: trio.StrictFIFOLock) -> None:
-        with suppress(LinkError):  # A neighbour closes a stream to take back its requests.
-            while True:
-                request = await stream.receive(limits.REQUEST_BYTES)
-                async with one_reply:
-                    await stream.send(
-                        await trio.to_thread.run_sync(
-                            serving.answer, self._replica, request, limiter=self._threads
-                        )
-                    )
+    async def _hear(self, neighbour: Neighbour, news: wire.News | None) -> None:
+        match news:
+            case wire.Have():
+                was_fetching = neighbour.is_fetching(news.part)
+                neighbour.note_pieces(news)
+                (self.swarm.changes if was_fetching else self.changes).notify()
+            case wire.Report():
+                await self._hear_report(neighbour, news)
+            case wire.Place():
+                neighbour.place = news
+                self.tree.refresh()
+                self.changes.notify()
+            case wire.Roster():
+                self.fleet.hear(neighbour, news)
+            case wire.Watch(is_on):
+                neighbour.is_watching = is_on
+                self.fleet.changes.notify()
+            case wire.Wishes():
+                neighbour.wishes = news
+                self.changes.notify()
+            case wire.Contacts(contacts):
+                self.book.hear(contacts)
+            case wire.Revocations(signed):
+                await self.standing.learn(signed)
+
+    async def _hear_report(self, neighbour: Neighbour, report: wire.Report) -> None:
+        before = neighbour.report
+        if not report.head and before:
+            report = msgspec.structs.replace(report, head=before.head)
+        # Its holdings count only once their records are here, or a join would be planned from its
+        # working copy when its anchor is cheaper.
+        if report.head:
+            eager = self.replica.current is not None
+            await self.heads.learn(neighbour, report.head, report.holdings, eager)
+        if report != before:
+            neighbour.report = report
+            self.tree.refresh()
+            self.changes.notify()

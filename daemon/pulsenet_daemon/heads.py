@@ -9,10 +9,11 @@ import trio
 from pulsenet._disk import files
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import limits, messages
+from pulsenet._format.holdings import Holdings
 from pulsenet._format.record import Signed, verify_record
-from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords, Holdings, Records
+from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords, Records
 from pulsenet._store.chain import Chain, ForkError
-from pulsenet_daemon.neighbours import LATELY_SECONDS, PATIENCE_SECONDS, Neighbour, Neighbours
+from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.work import Changes
 
 log = logging.getLogger("pulsenet.chain")
@@ -64,7 +65,9 @@ class Heads:
         With `eager`, take a batch of older history too, so that others can check descent.
         """
         try:
-            signed = verify_record(self._chain.channel, head)
+            own = self._chain.head
+            is_own = own is not None and own.encoded == head  # As it nearly always is.
+            signed = own if own and is_own else verify_record(self._chain.channel, head)
             neighbour.head = signed.version
             await self._reach(neighbour, signed)
             oldest = min(wanted.anchors + wanted.copies, default=signed.version)
@@ -109,9 +112,7 @@ class Heads:
         return self._chain.newest_gap() != gap
 
     async def _ask(self, neighbour: Neighbour, first: int, last: int) -> list[Signed]:
-        async with neighbour.fetch_stream() as stream:
-            await stream.send(messages.encode(GetRecords(first, last)))
-            reply = await stream.receive(_REPLY_BYTES, PATIENCE_SECONDS)
+        reply = await neighbour.ask(GetRecords(first, last), _REPLY_BYTES)
         encoded = messages.decode(reply, Records, "A list of records").records if reply else ()
         records = [verify_record(self._chain.channel, each) for each in encoded]
         versions = [signed.version for signed in records]

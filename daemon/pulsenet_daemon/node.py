@@ -1,21 +1,33 @@
 """A node: its parts, wired together, and what it says about itself."""
 
+from collections.abc import Mapping
+
 import trio
 
 from pulsenet._format import limits
 from pulsenet._format.control import Status, sendable
-from pulsenet._format.wire import REASON_LENGTH, Hello, Report, State
+from pulsenet._format.wire import MEMBER_REASON_LENGTH, REASON_LENGTH, Hello, Member, Report, State
 from pulsenet._rules.condition import Facts, condition
 from pulsenet._store.home import Identity
 from pulsenet._store.replica import Replica
-from pulsenet_daemon import admission
+from pulsenet_daemon.building import Builder
 from pulsenet_daemon.conversation import Conversations
-from pulsenet_daemon.dialling import Dialler
+from pulsenet_daemon.gathering import Gatherer
 from pulsenet_daemon.heads import Heads
-from pulsenet_daemon.neighbours import Neighbour, Neighbours
+from pulsenet_daemon.mesh.admission import Door
+from pulsenet_daemon.mesh.book import Book
+from pulsenet_daemon.mesh.dialling import Dialler
+from pulsenet_daemon.mesh.fleet import Fleet
+from pulsenet_daemon.mesh.neighbours import Admitted, Neighbour, Neighbours
+from pulsenet_daemon.mesh.standing import Standing
+from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.reconciling import Reconciler
 from pulsenet_daemon.settings import Settings
-from pulsenet_daemon.transport import Link, LinkError, Stream, Transport
+from pulsenet_daemon.swarm.downloads import Downloads
+from pulsenet_daemon.swarm.fetching import Swarm
+from pulsenet_daemon.swarm.serving import Server
+from pulsenet_daemon.transport import Link, Stream, Transport
+from pulsenet_daemon.wishing import Wishing
 from pulsenet_daemon.work import Activity, Changes
 
 TICK_SECONDS = 1
@@ -25,46 +37,85 @@ class Node:
     """It is its transport's `Handler`. Set `transport` as soon as that is open, then `run`."""
 
     transport: Transport
+    companions: Mapping[str, int] = {}  # The base's config and tokenizer, as open files.
 
-    def __init__(self, settings: Settings, identity: Identity) -> None:
-        self.settings, self.identity = settings, identity
-        self._membership = identity.ticket.membership
-        self.changes, self.activity, self.neighbours = Changes(), Activity(), Neighbours()
-        self.replica = Replica(settings.data_dir, settings.weights_dir, self._membership.channel)
-        self.heads = Heads(self.replica.store.chain, self.neighbours, self.changes)
-        self.reconciler = Reconciler(self.replica, self.neighbours, self.activity, self.changes)
-        self._dialler = Dialler(settings.peers + identity.ticket.addresses, self.changes)
-        self._conversations = Conversations(self.replica, self.heads, self.changes, self._report)
+    def __init__(self, settings: Settings, identity: Identity, peer_id: str) -> None:
+        self.settings, self.identity, self.id = settings, identity, peer_id
+        self.is_trainer = settings.role == "trainer"
+        self.publishing = trio.StrictFIFOLock()
+        data, membership = settings.data_dir, identity.ticket.membership
+        self.changes = changes = Changes()
+        self.activity = activity = Activity()
+        self.neighbours = neighbours = Neighbours()
+        self.replica = replica = Replica(
+            data, settings.weights_dir, membership.channel, keeps_base=self.is_trainer
+        )
+        self.heads = Heads(replica.store.chain, neighbours, changes)
+        self._latest: tuple[trio.Event, Report] | None = None
+
+        self.standing = Standing(data, membership, neighbours, changes)
+        self.book = Book(data, neighbours, changes)
+        self.book.give(identity.ticket.addresses, settings.peers)
+        self.tree = Tree(peer_id, self.is_trainer, neighbours, changes)
+        self.fleet = Fleet(self.member, neighbours, self.tree, self.standing, changes)
+        self._door = Door(self.standing, neighbours, self.book, self._hello)
+        self._dialler = Dialler(peer_id, self.book, neighbours, self.tree, self.standing, changes)
+
+        swarm = Swarm(neighbours, self.tree, changes)
+        downloads = Downloads(replica, swarm, neighbours, changes)
+        self._wishing = Wishing(replica, downloads, neighbours, self.tree, changes)
+        gatherer = Gatherer(replica, downloads, neighbours, activity, changes)
+        builder = Builder(replica, gatherer, downloads, self._wishing, activity, settings.seed)
+        self.reconciler = Reconciler(replica, builder, gatherer.supply, activity, changes)
+        self._conversations = Conversations(
+            replica=replica,
+            heads=self.heads,
+            standing=self.standing,
+            book=self.book,
+            tree=self.tree,
+            fleet=self.fleet,
+            swarm=swarm,
+            server=Server(replica, settings.max_upload),
+            wishing=self._wishing,
+            changes=changes,
+            report=self._report,
+        )
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.reconciler.run)
             nursery.start_soon(self.heads.follow_gossip)
             nursery.start_soon(self._dialler.run, self.transport)
+            if secret := self.identity.channel_secret:
+                nursery.start_soon(self._wishing.grant, secret)
+            else:
+                nursery.start_soon(self._wishing.carry)
             while True:  # Heartbeats, retries and the watch on the weights all ride on this.
+                self.standing.enforce()
                 await trio.sleep(TICK_SECONDS)
                 self.reconciler.note_lag(self.heads.newest)
+                self.tree.refresh()
+                if not self.activity.progress:
+                    self._dialler.thin_out()
                 self.changes.notify()
+                await self.book.save()
 
-    async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Hello:
-        if self.neighbours.is_shunned(peer_id):
-            await admission.refuse(stream, "This node sent it bad data. Run `pulsenet verify`.")
-            raise LinkError("it is kept out for now, for sending bad data")
-        hello = Hello(
-            invitation=self._membership.invitation,
-            proof=self._membership.prove(own_id, peer_id),
-            name=self.settings.name,
-            role=self.settings.role,
-            addresses=tuple(self.transport.addresses[: limits.ADDRESSES]),
-        )
-        return await admission.admit(stream, self._membership, hello, own_id, peer_id, dialled)
+    async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
+        return await self._door.admit(stream, own_id, peer_id, dialled)
 
-    async def attend(self, link: Link, admitted: Hello) -> None:
+    async def attend(self, link: Link, admitted: Admitted) -> None:
         neighbour = Neighbour(link, admitted)
         try:
             with self.neighbours.including(neighbour):
+                self.book.meet(neighbour)
+                self.changes.notify()
                 await self._conversations.hold(neighbour)
         finally:
+            self.book.meet(neighbour)
+            if self.standing.revocations.ending(neighbour.invitation):
+                self.book.forget(neighbour.id)
+            self.fleet.part_from(neighbour)
+            self.tree.refresh()
             self.changes.notify()
 
     def overhear(self, message: bytes) -> bool:
@@ -73,24 +124,25 @@ class Node:
     @property
     def has_asked_around(self) -> bool:
         """Until then, the head on disk may be long out of date."""
-        return any(self.neighbours) or self._dialler.all_failed or self.settings.role == "trainer"
+        return any(self.neighbours) or self._dialler.all_failed or self.is_trainer
 
     @property
     def conflict(self) -> str | None:
         return next((each.conflict for each in self.neighbours if each.conflict), None)
 
     def condition(self) -> tuple[State, str | None]:
-        copy = self.replica.copy
+        copy, count = self.replica.copy, len(list(self.neighbours))
+        faults = self.standing.fault, self.reconciler.fault, self.heads.fault, self.conflict
         state, reason = condition(
             Facts(
-                is_trainer=self.settings.role == "trainer",
+                is_trainer=self.is_trainer,
                 head=self.heads.newest,
                 version=copy.record.version if copy else None,
                 damaged=bool(copy and copy.damaged_files),
-                fault=self.reconciler.fault or self.heads.fault or self.conflict,
+                fault=next(filter(None, faults), None),
                 idle_seconds=self.reconciler.idle_seconds,
-                neighbours=len(list(self.neighbours)),
-                dial_error=self._dialler.error,
+                neighbours=count,
+                dial_error=None if count else self._dialler.error,
             )
         )
         return state, reason and sendable(reason)
@@ -99,10 +151,11 @@ class Node:
         copy, current = self.replica.copy, self.replica.current
         state, reason = self.condition()
         return Status(
-            id=self.transport.peer_id,
+            id=self.id,
             name=self.settings.name,
-            channel=self._membership.channel.hex(),
+            channel=self.standing.membership.channel.hex(),
             role=self.settings.role,
+            invitation=self.standing.invitation.name,
             state=state,
             reason=reason,
             head=self.heads.newest,
@@ -112,19 +165,45 @@ class Node:
             path=str(current.folder.path) if current else None,
             serving=None,
             addresses=self.transport.addresses,
-            peers=self.neighbours.statuses(),
+            peers=self.fleet.statuses(),
+            unreachable=self._dialler.unreachable,
             bytes_sent=self.transport.bytes_sent,
             bytes_received=self.transport.bytes_received,
             repairs=self.replica.repairs,
             progress=self.activity.progress,
         )
 
-    def _report(self) -> Report:
-        state, reason = self.condition()
-        current = self.replica.current
-        return Report(
-            state=state,
-            holdings=self.replica.holdings,
-            reason=reason and reason[:REASON_LENGTH],
-            version=current.record.version if current else None,
+    def member(self) -> Member:
+        report = self._report()
+        return Member(
+            id=self.id,
+            name=self.settings.name,
+            role=self.settings.role,
+            invitation=self.standing.invitation.name,
+            state=report.state,
+            reason=report.reason and report.reason[:MEMBER_REASON_LENGTH],
+            version=report.version,
         )
+
+    def _hello(self, proof: bytes) -> Hello:
+        return Hello(
+            invitation=self.standing.membership.invitation,
+            proof=proof,
+            name=self.settings.name,
+            role=self.settings.role,
+            addresses=tuple(self.transport.addresses[: limits.ADDRESSES]),
+            revocations=self.standing.revocations.summary,
+        )
+
+    def _report(self) -> Report:
+        """Made once for each change, however many neighbours are told."""
+        if not self._latest or self._latest[0].is_set():
+            (state, reason), current = self.condition(), self.replica.current
+            report = Report(
+                state=state,
+                holdings=self.replica.holdings,
+                reason=reason and reason[:REASON_LENGTH],
+                version=current.record.version if current else None,
+            )
+            self._latest = self.changes.upcoming, report
+        return self._latest[1]

@@ -11,9 +11,9 @@ from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.control import Verified, sendable
 from pulsenet._format.record import Record, Signed
+from pulsenet._rules.planner import Supply
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.building import Builder
-from pulsenet_daemon.neighbours import Neighbours
 from pulsenet_daemon.work import Activity, Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
@@ -21,11 +21,15 @@ log = logging.getLogger("pulsenet.node")
 
 class Reconciler:
     def __init__(
-        self, replica: Replica, neighbours: Neighbours, activity: Activity, changes: Changes
+        self,
+        replica: Replica,
+        builder: Builder,
+        supply: Callable[[], Supply],
+        activity: Activity,
+        changes: Changes,
     ) -> None:
-        self._replica, self._neighbours = replica, neighbours
+        self._replica, self._builder, self._supply = replica, builder, supply
         self._activity, self._changes = activity, changes
-        self._builder = Builder(replica, neighbours, activity, changes)
         self._lock = trio.StrictFIFOLock()
         self._backoff = Backoff(first=1, longest=30)
         self._tried: object = None
@@ -59,7 +63,7 @@ class Reconciler:
     async def rebuild(self, version: int) -> tuple[Record, Folder] | None:
         """An older version, in a folder that is soon collected unless it is leased."""
         async with self._turn():
-            return await self._builder.build(version, version)
+            return await self._builder.exactly(version)
 
     async def verify(self, repair: bool) -> Verified:
         async with self._turn():
@@ -98,7 +102,7 @@ class Reconciler:
         """A try may hash the whole model, so one that failed is repeated only slowly."""
         if not self.fault:
             await self._inspect()
-        situation = self._own_situation(), {(each.id, each.holdings) for each in self._neighbours}
+        situation = self._own_situation(), self._supply()
         if situation != self._tried:
             self._backoff.reset()
         elif not self._backoff.is_due:
@@ -118,13 +122,11 @@ class Reconciler:
         lowest = replica.position + bool(replica.current)
         if not head or head.version < lowest:
             return
-        if built := await self._builder.build(lowest, None):
+        if built := await self._builder.newest(lowest):
             await trio.to_thread.run_sync(replica.switch, *built)
             log.info("Version %d is verified.", built[0].version)
             self.fault = None
             self._changes.notify()
-        else:
-            await trio.to_thread.run_sync(replica.store.drop_stale_downloads, replica.position)
 
     async def _tidy(self) -> None:
         if not self._replica.is_tidy:

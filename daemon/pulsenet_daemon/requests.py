@@ -1,28 +1,19 @@
 """What the commands and the Python API ask of a node."""
 
 import itertools
-import logging
-import secrets
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 
 import trio
 
-from pulsenet._checkpoint.parallel import OnProgress
-from pulsenet._checkpoint.source import Source
-from pulsenet._errors import PulsenetError, UsageError
-from pulsenet._format import control, invitation
+from pulsenet._errors import PulsenetError
+from pulsenet._format import control
 from pulsenet._format.messages import Message
-from pulsenet._format.record import Signed, check_labels
-from pulsenet._format.ticket import Ticket, addresses_to_share, encode_ticket
-from pulsenet._rules.surprises import surprises
-from pulsenet._store import publishing
-from pulsenet_daemon import waiting
+from pulsenet_daemon import inviting, publishing, waiting
 from pulsenet_daemon.locating import locate
 from pulsenet_daemon.node import Node
 
-log = logging.getLogger("pulsenet.node")
+_ROSTER_SECONDS = 2  # After which `status` shows as much of the fleet as it knows.
 
 
 async def respond(
@@ -31,11 +22,17 @@ async def respond(
     """`held` is closed when the client hangs up."""
     match request:
         case control.GetStatus():
+            node.fleet.watch()
+            with trio.move_on_after(_ROSTER_SECONDS):
+                await node.fleet.changes.until(lambda: node.fleet.is_known)
             return node.status()
-        case control.Invite(name):
-            return invite(node, name)
+        case control.Invite():
+            return inviting.invite(node, _channel_secret(node, "invite"), request)
+        case control.Revoke(name):
+            return await inviting.revoke(node, _channel_secret(node, "revoke"), name)
         case control.Publish():
-            return await publish(node, request, descriptors)
+            secret = _channel_secret(node, "publish")
+            return await publishing.publish(node, secret, request, descriptors)
         case control.Wait():
             return await waiting.wait(node, request)
         case control.Locate():
@@ -47,42 +44,6 @@ async def respond(
             return await trio.to_thread.run_sync(lookup, node, version)
         case control.Verify(repair):
             return await node.reconciler.verify(repair)
-
-
-def invite(node: Node, name: str | None) -> control.Invited:
-    if name == invitation.TRAINER:
-        raise UsageError(f"The trainer's own invitation is named {name!r}. Choose another name.")
-    name = f"guest-{secrets.token_hex(3)}" if name is None else name
-    membership = invitation.invite(_channel_secret(node, "invite"), name, time.time())
-    members = (neighbour.hello.addresses for neighbour in node.neighbours)
-    addresses = addresses_to_share(node.transport.addresses, members)
-    return control.Invited(name, encode_ticket(Ticket(membership, addresses)))
-
-
-async def publish(
-    node: Node, request: control.Publish, descriptors: Mapping[str, int]
-) -> control.Publication:
-    secret, replica = _channel_secret(node, "publish"), node.replica
-    source = await trio.to_thread.run_sync(Source, descriptors)
-    if not source.layout.tensors:
-        raise PulsenetError("The checkpoint has no tensors. Save the model again.")
-    offer = publishing.Offer(source, request.step, check_labels(request.labels))
-
-    def work(on_progress: OnProgress) -> Signed:
-        if newest > replica.store.chain.highest:
-            raise PulsenetError(
-                f"A peer knows of version {newest}, which this trainer lacks, so publishing "
-                "would fork the chain. Check that no other trainer uses this key."
-            )
-        return publishing.publish(replica, secret, offer, node.settings.anchor_every, on_progress)
-
-    newest = node.heads.newest or 0
-    before = replica.copy.folder.manifest.layout if replica.copy else None
-    signed = await node.reconciler.publish(work)
-    log.info("Version %d is published.", signed.version)
-    await node.transport.announce(signed.encoded)
-    notes = surprises(before, source.layout) + ([node.conflict] if node.conflict else [])
-    return control.Publication(signed.record, notes)
 
 
 def lookup(node: Node, version: int) -> control.Found:

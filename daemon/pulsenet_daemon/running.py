@@ -8,16 +8,21 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 
 import trio
 
 from pulsenet import _codec
+from pulsenet._checkpoint.seed import seed_files
+from pulsenet._checkpoint.selection import is_companion, select
+from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._disk import files
 from pulsenet._format.control import Progress, Status
 from pulsenet._format.invitation import check_name
 from pulsenet._format.ticket import Ticket
+from pulsenet._format.wire import Contact
 from pulsenet._store import home
-from pulsenet_daemon import control, p2p
+from pulsenet_daemon import control, p2p, publishing
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.work import explained
@@ -38,26 +43,42 @@ def run(
     check_name(settings.name)
     for address in settings.peers:
         p2p.check_address(address)
+    advertised = [p2p.place_of(*each) for each in settings.advertised]
     with explained(), ExitStack() as stack:
         home.check_free(data, "data")
         home.check_weights_folder(weights, data)
         is_trainer = settings.role == "trainer"
         identity = home.trainer_identity(data) if is_trainer else home.peer_identity(data, ticket)
+        companions = stack.enter_context(open_all(_check_folders(settings)))
         listener = stack.enter_context(p2p.listen(*listen))
 
         stack.enter_context(home.occupy(data, "data", 0o750))
         stack.enter_context(home.occupy(weights, "weights", 0o755))
         home.save_identity(data, identity)
         files.allow_many_open_files()
-        node = Node(settings, identity)
+        node = Node(settings, identity, p2p.peer_id_of(identity.peer_secret))
+        node.companions = companions
         local = stack.enter_context(control.listening(data))
-        trio.run(_run, node, listener, local, on_start, on_progress)
+        trio.run(_run, node, listener, advertised, local, on_start, on_progress)
     log.info("Stopped.")
+
+
+def _check_folders(settings: Settings) -> dict[str, Path]:
+    """Give the base's files that go with every version."""
+    # A seed may be deleted once it has served, and that must not keep the node from restarting.
+    if settings.seed and not home.read_position(settings.data_dir):
+        seed_files(settings.seed)
+    paths = select(settings.base).files if settings.base else {}
+    if paths:
+        with open_all(paths) as descriptors:
+            Source(descriptors)
+    return {name: path for name, path in paths.items() if is_companion(name)}
 
 
 async def _run(
     node: Node,
     listener: socket.socket,
+    advertised: list[str],
     local: socket.socket,
     on_start: Callable[[Status], None],
     on_progress: Callable[[Progress | None], None],
@@ -67,14 +88,24 @@ async def _run(
             on_progress(node.activity.progress)
             await trio.sleep(_PROGRESS_SECONDS)
 
-    topic = f"pulsenet/{node.identity.ticket.membership.channel.hex()}"
+    identity, channel = node.identity, node.identity.ticket.membership.channel
+    topic = f"pulsenet/{channel.hex()}"
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
-            p2p.open_transport(node.identity.peer_secret, listener, topic, node) as node.transport,
+            p2p.open_transport(
+                identity.peer_secret, listener, topic, node, advertised
+            ) as node.transport,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(trio.to_thread.run_sync, _codec.warm)
             nursery.start_soon(node.run)
+            if identity.channel_secret:
+                nursery.start_soon(publishing.start, node, identity.channel_secret)
+            if node.settings.mdns:
+                from pulsenet_daemon.mesh import mdns
+
+                own = Contact(node.id, node.settings.role, tuple(node.transport.addresses))
+                nursery.start_soon(mdns.run, channel, own, node.book.hear)
             nursery.start_soon(control.serve, node, local)
             nursery.start_soon(show_progress)
             on_start(node.status())

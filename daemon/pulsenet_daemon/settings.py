@@ -13,4 +13,9 @@ class Settings:
     data_dir: Path
     weights_dir: Path
     peers: tuple[str, ...] = ()
+    advertised: tuple[tuple[str, int], ...] = ()  # Hosts and ports.
+    mdns: bool = False
+    max_upload: float | None = None  # Bytes a second.
     anchor_every: int | None = None
+    base: Path | None = None
+    seed: Path | None = None

@@ -1,16 +1,22 @@
 """What the node needs from a network. `p2p` provides it on libp2p, and the tests in memory."""
 
 import math
+from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
 STATUS_PROTOCOL = "/pulsenet/status/1"
 FETCH_PROTOCOL = "/pulsenet/fetch/1"
 
 Admitted = TypeVar("Admitted")
+Pace = Callable[[int], Awaitable[int]]  # Given the bytes left, waits, and says how many may go.
 
 
 class LinkError(Exception):
     """A connection or stream failed, or the peer broke the protocol. The message says how."""
+
+
+class BreachError(LinkError):
+    """The peer sent what no sound implementation sends."""
 
 
 class Stream(Protocol):
@@ -19,7 +25,7 @@ class Stream(Protocol):
     One task may send while another receives. After a failed or cancelled call, close the stream.
     """
 
-    async def send(self, message: bytes) -> None: ...
+    async def send(self, message: bytes, pace: Pace | None = None) -> None: ...
 
     async def receive(self, limit: int, patience: float = math.inf) -> bytes:
         """Fail on a message over `limit` bytes, or after `patience` seconds without a byte."""
@@ -33,6 +39,10 @@ class Link(Protocol):
 
     @property
     def peer_id(self) -> str: ...
+
+    @property
+    def round_trip(self) -> float:
+        """The shortest that has been seen, in seconds."""
 
     async def open(self, protocol: str) -> Stream: ...
 

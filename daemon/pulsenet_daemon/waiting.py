@@ -7,8 +7,9 @@ from collections.abc import Callable
 import trio
 
 from pulsenet._errors import WaitTimeoutError
-from pulsenet._format.control import PeerStatus, Reached, Wait
+from pulsenet._format.control import Reached, Wait
 from pulsenet._rules.fleet import shortfall
+from pulsenet_daemon.mesh.fleet import status_of
 from pulsenet_daemon.node import Node
 
 Obstacle = Callable[[], str | None]  # What still stands in the way, in words for a timeout.
@@ -28,7 +29,7 @@ async def wait(node: Node, request: Wait) -> Reached:
         if request.ready and (unready := _unconfirmed(node) or lack(node, node.heads.newest or 1)):
             return unready
         if for_fleet:
-            return shortfall(_fleet(node), target, request.fleet, request.min_peers)
+            return _fleet_shortfall(node, target, request)
         return lack(node, target)
 
     await until_clear(node, obstacle, request.timeout)
@@ -40,7 +41,7 @@ async def wait(node: Node, request: Wait) -> Reached:
 
 async def until_clear(node: Node, obstacle: Obstacle, timeout: float | None) -> None:
     with trio.move_on_after(math.inf if timeout is None else timeout):
-        await node.changes.until(lambda: obstacle() is None)
+        await node.fleet.changes.until(lambda: obstacle() is None)
     if found := obstacle():
         raise WaitTimeoutError(f"Timed out. {found}".strip())
 
@@ -57,22 +58,15 @@ def lack(node: Node, version: int) -> str | None:
 
 
 def _unconfirmed(node: Node) -> str | None:
-    if node.settings.role != "trainer" and not any(node.neighbours):
+    if not node.is_trainer and not any(node.neighbours):
         return f"No neighbour has confirmed the head. {node.condition()[1]}"
     return node.conflict
 
 
-def _fleet(node: Node) -> list[PeerStatus]:
-    settings, current = node.settings, node.replica.current
-    state, reason = node.condition()
-    own = PeerStatus(
-        id=node.transport.peer_id,
-        name=settings.name,
-        role=settings.role,
-        state=state,
-        reason=reason,
-        version=current.record.version if current else None,
-        serving=None,
-        last_seen=time.time(),
-    )
-    return [peer for peer in (own, *node.neighbours.statuses()) if peer.role == "inference"]
+def _fleet_shortfall(node: Node, version: int, request: Wait) -> str | None:
+    node.fleet.watch()
+    if not (node.has_asked_around and node.fleet.is_known):
+        return "The fleet has not been heard from yet."
+    members = status_of(node.member(), time.time()), *node.fleet.statuses()
+    fleet = [member for member in members if member.role == "inference"]
+    return shortfall(fleet, version, request.fleet, request.min_peers)

@@ -1,6 +1,7 @@
 """How the node's tasks wake each other, and hand blocking work to threads."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -21,10 +22,18 @@ class Changes:
     def __init__(self) -> None:
         # Take this before looking at the state, and wait on it afterwards, to miss nothing.
         self.upcoming = trio.Event()
+        self._branches: list[Changes] = []
+
+    def branch(self) -> "Changes":
+        """For frequent changes that few care about. It also hears all that this one does."""
+        self._branches.append(Changes())
+        return self._branches[-1]
 
     def notify(self) -> None:
         self.upcoming.set()
         self.upcoming = trio.Event()
+        for branch in self._branches:
+            branch.notify()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -32,10 +41,10 @@ class Changes:
 
 
 class Backoff:
-    """Pauses that double, up to a limit."""
+    """Pauses that double, up to a limit. `jitter` is the share that may be cut from each."""
 
-    def __init__(self, first: float, longest: float) -> None:
-        self._first, self._longest = first, longest
+    def __init__(self, first: float, longest: float, jitter: float = 0) -> None:
+        self._first, self._longest, self._jitter = first, longest, jitter
         self.reset()
 
     @property
@@ -45,8 +54,9 @@ class Backoff:
     def reset(self) -> None:
         self._pause, self._due = self._first, -math.inf
 
-    def next_pause(self) -> float:
+    def next_pause(self, at_most: float | None = None) -> float:
         pause, self._pause = self._pause, min(2 * self._pause, self._longest)
+        pause = min(pause, at_most or pause) * (1 - self._jitter * random.random())
         self._due = trio.current_time() + pause
         return pause
 

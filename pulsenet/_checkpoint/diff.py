@@ -2,18 +2,28 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pulsenet import _codec
 from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
 from pulsenet._checkpoint.replay import Read
 from pulsenet._checkpoint.source import Source
 from pulsenet._disk import blobfile
+from pulsenet._errors import BadDataError
 from pulsenet._format import dtypes
 from pulsenet._format.blob import Blob
+from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
-from pulsenet._format.patch import MAGIC, NO_BASE, encode_index
+from pulsenet._format.patch import MAGIC, NO_BASE, State, encode_index
+
+
+class Base(State, Protocol):
+    """A manifest, or as much of one as is known."""
+
+    def hash_of(self, segment: Segment) -> bytes | None: ...
+
+    def find(self, segment_hash: bytes) -> Segment | None: ...
 
 
 class Difference(NamedTuple):
@@ -30,9 +40,19 @@ class _Change(NamedTuple):
 
 
 def write_patch(
-    base: Manifest, read_base: Read, source: Source, path: Path, on_progress: OnProgress
+    base: Base,
+    read_base: Read,
+    source: Source,
+    path: Path,
+    on_progress: OnProgress,
+    *,
+    prove: bool = False,
+    enclosed: Manifest | None = None,
 ) -> Difference:
-    """`read_base` must give the bytes that `base` names, or raise."""
+    """`read_base` must give the bytes that `base` names, or raise.
+
+    With `prove`, each change is decoded again, for a caller that will not apply the patch itself.
+    """
     counterpart = _counterparts(base.layout, source.layout)
 
     def compare(segment: Segment) -> _Change:
@@ -44,6 +64,9 @@ def write_patch(
             old = scratch(segment.size, slot=1)
             read_base(origin, old)
             payload, changed = _codec.encode(old, new, segment.dtype)
+            payload = payload if changed else b""
+            if prove:
+                _prove(payload, old, new_hash)
             return _Change(new_hash, origin.number, payload, changed if segment.tensor else 0)
         if renamed := base.find(new_hash):
             return _Change(new_hash, renamed.number, b"", 0)
@@ -64,8 +87,15 @@ def write_patch(
         for_each(source.layout.segments, compare, on_progress, append)
         source.check_unchanged()
         manifest = Manifest(source.layout, bytes(hashes))
-        patch.write(encode_index(base, manifest, bases, sizes))
+        patch.write(encode_index(base, manifest, bases, sizes, enclosed))
     return Difference(manifest, blobfile.seal(path), changed)
+
+
+def _prove(payload: bytes, old: memoryview, new_hash: bytes) -> None:
+    if payload:
+        _codec.decode(payload, old)
+    if digest(old) != new_hash:
+        raise BadDataError("A patch does not give the bytes that it was made from.")
 
 
 def _counterparts(old: Layout, new: Layout) -> Callable[[Segment], Segment | None]:

@@ -20,6 +20,7 @@ Read = Callable[[Segment, memoryview], object]
 class Replay:
     def __init__(self, start: Manifest, read_start: Read, patches: Sequence[Patch]) -> None:
         self.start, self._read_start, self._patches = start, read_start, patches
+        self._renumbering = [patch for patch in patches if patch.renumbers]
         state, layout = start.state, start.layout.encoded
         for patch in patches:
             if patch.base != state:
@@ -27,12 +28,12 @@ class Replay:
             state, layout = patch.target, patch.layout_after(layout)
         self.state, self.layout = state, decode_layout(layout)
 
-    def origins(self, segments: Sequence[Segment]) -> list[Segment]:
-        """The segments of the start that these grow from."""
-        return [origin for origin, _ in map(self._trace, segments) if origin]
+    def origin(self, segment: Segment) -> Segment | None:
+        """The segment of the start that this one grows from, unless it is new."""
+        return self._trace(segment, self._renumbering)[0]
 
     def make(self, segment: Segment, buffer: memoryview) -> Made:
-        origin, changes = self._trace(segment)
+        origin, changes = self._trace(segment, self._patches)
         expected = b""
         if origin:
             self._read_start(origin, buffer)
@@ -45,9 +46,11 @@ class Replay:
             raise BadDataError(f"A segment of {segment.file} does not match its hash.")
         return Made(found, patched=bool(changes))
 
-    def _trace(self, segment: Segment) -> tuple[Segment | None, list[tuple[Patch, int]]]:
+    def _trace(
+        self, segment: Segment, patches: Sequence[Patch]
+    ) -> tuple[Segment | None, list[tuple[Patch, int]]]:
         number, changes = segment.number, []
-        for patch in reversed(self._patches):
+        for patch in reversed(patches):
             base = patch.base_of(number)
             if patch.changes(number):
                 changes.append((patch, number))

@@ -43,8 +43,8 @@ class Selection(NamedTuple):
     left_out: list[str]
 
 
-def select(path: Path) -> Selection:
-    """Take one safetensors file, or a folder that holds a whole checkpoint."""
+def select(path: Path, *, whole: bool = True) -> Selection:
+    """Take one safetensors file, or a checkpoint's folder. If `whole`, it must have every shard."""
     if not path.exists():
         raise PulsenetError(f"{path} does not exist. Give a checkpoint folder or a {SUFFIX} file.")
     if not path.is_dir():
@@ -66,8 +66,14 @@ def select(path: Path) -> Selection:
             )
     if not any(name.endswith(SUFFIX) for name in selection.files):
         raise PulsenetError(f"{path} has no {SUFFIX} file. {_way_in(path, selection.left_out)}")
-    _check_shards(path, selection.files)
+    if whole:
+        _check_shards(path, selection.files)
     return selection
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file, such as a config or a tokenizer, holds for any weights of its model."""
+    return not name.endswith((SUFFIX, f"{SUFFIX}.index.json"))
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:

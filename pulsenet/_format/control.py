@@ -56,11 +56,13 @@ class PeerStatus(Message, frozen=True):
     id: str
     name: str
     role: str
+    invitation: str
     state: str
     reason: str | None
     version: int | None
     serving: int | None
     last_seen: float  # Unix seconds.
+    is_neighbour: bool
 
 
 class Status(Tagged, frozen=True):
@@ -68,6 +70,7 @@ class Status(Tagged, frozen=True):
     name: str
     channel: str
     role: str
+    invitation: str
     state: str
     reason: str | None
     head: int | None
@@ -78,6 +81,7 @@ class Status(Tagged, frozen=True):
     serving: int | None
     addresses: list[str]
     peers: list[PeerStatus]
+    unreachable: list[str]  # Addresses that the node was given, each with its fault.
     bytes_sent: int
     bytes_received: int
     repairs: int
@@ -86,11 +90,21 @@ class Status(Tagged, frozen=True):
 
 class Invite(Tagged, frozen=True):
     name: str | None
+    seconds: Count | None = None  # Until it expires.
 
 
 class Invited(Tagged, frozen=True):
     name: str
     ticket: str
+    expires: int | None = None  # Unix seconds.
+
+
+class Revoke(Tagged, frozen=True):
+    name: str
+
+
+class Revoked(Tagged, frozen=True):
+    hosts: list[str]  # The members in touch that held it.
 
 
 class Publish(Tagged, frozen=True):
@@ -161,4 +175,4 @@ class Verified(Tagged, frozen=True):
     remaining: list[str]
 
 
-Request = GetStatus | Invite | Publish | Wait | Locate | GetLog | Lookup | Verify
+Request = GetStatus | Invite | Revoke | Publish | Wait | Locate | GetLog | Lookup | Verify

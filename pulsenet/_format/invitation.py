@@ -17,7 +17,14 @@ class Invitation(messages.Message, frozen=True):
     key: Key
     name: Name
     expires: messages.Count | None = None  # Unix seconds.
-    issued: messages.Count | None = None  # Likewise. It tells apart invitations of one name.
+    generation: messages.Count = 0  # How often its name had been revoked when it was made.
+
+
+class Revocation(messages.Message, frozen=True):
+    """Ends the invitations of a name up to a generation. No clock is involved."""
+
+    name: Name
+    generation: messages.Count
 
 
 class Membership(messages.Message, frozen=True):
@@ -30,25 +37,22 @@ class Membership(messages.Message, frozen=True):
         signed = signing.sign(self.secret, Domain.ADMISSION, _claim(self.channel, own_id, peer_id))
         return signed[: signing.SIGNATURE_BYTES]
 
-    def admit(
-        self, invitation: bytes, proof: bytes, peer_id: str, own_id: str, now: float
-    ) -> Invitation:
-        """Check the other side's proof."""
+    def check(self, invitation: bytes, proof: bytes, peer_id: str, own_id: str) -> Invitation:
+        """Check the other side's proof. Its invitation may still have expired, or be revoked."""
         invited = verify_invitation(self.channel, invitation)
         signed = proof + _claim(self.channel, peer_id, own_id)
         if len(proof) != signing.SIGNATURE_BYTES:
             raise BadDataError("The proof of membership is malformed.")
         signing.verify(invited.key, Domain.ADMISSION, signed)
-        if invited.expires is not None and invited.expires <= now:
-            raise BadDataError(f"The invitation {invited.name!r} has expired.")
         return invited
 
 
-def invite(channel_secret: bytes, name: str, now: float | None = None) -> Membership:
+def invite(
+    channel_secret: bytes, name: str, expires: int | None = None, generation: int = 0
+) -> Membership:
     check_name(name)
     secret = signing.new_secret()
-    issued = None if now is None else max(int(now), 0)
-    body = messages.encode(Invitation(signing.public_key(secret), name, issued=issued))
+    body = messages.encode(Invitation(signing.public_key(secret), name, expires, generation))
     signed = signing.sign(channel_secret, Domain.INVITATION, body)
     return Membership(signing.public_key(channel_secret), signed, secret)
 
@@ -56,6 +60,15 @@ def invite(channel_secret: bytes, name: str, now: float | None = None) -> Member
 def verify_invitation(channel: bytes, signed: bytes) -> Invitation:
     body = signing.verify(channel, Domain.INVITATION, signed)
     return messages.decode(body, Invitation, "An invitation")
+
+
+def sign_revocation(channel_secret: bytes, revocation: Revocation) -> bytes:
+    return signing.sign(channel_secret, Domain.REVOCATION, messages.encode(revocation))
+
+
+def verify_revocation(channel: bytes, signed: bytes) -> Revocation:
+    body = signing.verify(channel, Domain.REVOCATION, signed)
+    return messages.decode(body, Revocation, "A revocation")
 
 
 def check_name(name: str) -> None:

@@ -4,7 +4,8 @@ A fleet is upgraded host by host. So every message carries the format's version,
 ignores a key that it does not know unless the message lists it under `requires`.
 """
 
-from typing import Annotated, Any, TypeVar, cast
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 import msgpack
 import msgspec
@@ -27,6 +28,7 @@ class Tagged(Message, frozen=True, tag=str.lower):
 class _Preamble(Message, frozen=True):
     format: int
     requires: tuple[str, ...] = ()
+    type: str | None = None
 
 
 M = TypeVar("M", bound=Message)
@@ -42,11 +44,13 @@ def decode(data: bytes, kind: type[M], what: str) -> M:
     return cast(M, decode_any(data, kind, what))
 
 
-def decode_any(data: bytes, kinds: Any, what: str) -> Any:
-    """As `decode`, for a union of tagged messages."""
+def decode_any(data: bytes, kinds: Any, what: str, *, skip_unknown: bool = False) -> Any:
+    """As `decode`, for a union of tagged messages. One that is skipped gives None."""
     try:
         fields = msgpack.unpackb(data)
         preamble = msgspec.convert(fields, _Preamble)
+        if skip_unknown and preamble.type and preamble.type not in _tags(kinds):
+            return None
         if preamble.format > FORMAT:
             raise NewerFormatError(what)
         message = msgspec.convert(fields, kinds, builtin_types=(bytes,))
@@ -55,3 +59,8 @@ def decode_any(data: bytes, kinds: Any, what: str) -> Any:
     if not set(preamble.requires) <= set(message.__struct_fields__):
         raise NewerFormatError(what)
     return message
+
+
+@cache
+def _tags(kinds: Any) -> set[str]:
+    return {kind.__struct_config__.tag for kind in get_args(kinds)}

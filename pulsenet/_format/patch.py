@@ -5,6 +5,7 @@ The index comes last so that a patch can be written as a stream. Payloads belong
 
 import struct
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 import zstandard
@@ -13,7 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from pulsenet._errors import BadDataError
 from pulsenet._format import limits, messages
 from pulsenet._format.hashing import Hash
-from pulsenet._format.manifest import Manifest
+from pulsenet._format.layout import Layout
+from pulsenet._format.manifest import Manifest, decode_manifest
 
 MAGIC = b"pulsepat"
 NO_BASE = -1
@@ -30,10 +32,23 @@ class _Index(messages.Message, frozen=True):
     checks: bytes
     layout: bytes | None = None  # Absent if it is the base's.
     shifts: bytes | None = None  # Absent if every segment's base has its own number.
+    manifest: bytes | None = None  # The base's, for a host that has only its files.
+
+
+class State(Protocol):
+    @property
+    def state(self) -> bytes: ...
+
+    @property
+    def layout(self) -> Layout: ...
 
 
 def encode_index(
-    base: Manifest, target: Manifest, bases: Sequence[int], sizes: Sequence[int]
+    base: State,
+    target: Manifest,
+    bases: Sequence[int],
+    sizes: Sequence[int],
+    enclosed: Manifest | None = None,
 ) -> bytes:
     """What follows the payloads. A size of 0 means that the segment equals its base."""
     changed = (segment for segment in target.layout.segments if sizes[segment.number])
@@ -46,6 +61,7 @@ def encode_index(
         checks=b"".join(target.hash_of(segment)[:CHECK_BYTES] for segment in changed),
         layout=None if old == new else _compress(new, like=old),
         shifts=_pack_numbers(shifts) if shifts.any() else None,
+        manifest=_compress(enclosed.encode()) if enclosed else None,
     )
     encoded = messages.encode(index)
     return encoded + _INDEX_LENGTH.pack(len(encoded))
@@ -72,7 +88,18 @@ class Patch:
         _require(self._shifts is None or self._shifts.size == sizes.size)
 
         self.base, self.target, self.segments = index.base, index.target, sizes.size
-        self._layout, self._read_at = index.layout, read_at
+        self._layout, self._manifest, self._read_at = index.layout, index.manifest, read_at
+
+    @property
+    def renumbers(self) -> bool:
+        return self._shifts is not None
+
+    def base_manifest(self) -> Manifest | None:
+        if self._manifest is None:
+            return None
+        manifest = decode_manifest(_decompress(self._manifest, limits.MANIFEST_BYTES))
+        _require(manifest.state == self.base)
+        return manifest
 
     def layout_after(self, base_layout: bytes) -> bytes:
         if self._layout is None:

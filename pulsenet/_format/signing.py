@@ -18,6 +18,8 @@ class Domain(Enum):
     RECORD = b"pulsenet record\0"
     INVITATION = b"pulsenet invitation\0"
     ADMISSION = b"pulsenet admission\0"
+    REVOCATION = b"pulsenet revocation\0"
+    MERGE = b"pulsenet merge\0"
 
 
 def new_secret() -> bytes:

@@ -1,7 +1,6 @@
 """A ticket: one pasteable string with which a host finds, trusts and enters a channel."""
 
 import base64
-from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -13,7 +12,6 @@ from pulsenet._format.invitation import Membership, verify_invitation
 
 _PREFIX = "pulsenet"
 _CHECKSUM_BYTES = 4
-_MEMBERS_NAMED = 3
 # What chat windows, editors and shells put around and inside a long string.
 _WRAPPING = "\"'`\u2018\u2019\u201c\u201d\ufeff\u200b"
 
@@ -24,21 +22,6 @@ Addresses = Annotated[tuple[Address, ...], Meta(max_length=limits.ADDRESSES)]
 class Ticket(messages.Message, frozen=True):
     membership: Membership
     addresses: Addresses
-
-
-def addresses_to_share(own: Sequence[str], members: Iterable[Sequence[str]]) -> tuple[str, ...]:
-    """The publisher's addresses and a few members'. Loopback only if the publisher has no other."""
-    is_local = all(map(_is_loopback, own))
-
-    def usable(addresses: Sequence[str]) -> list[str]:
-        return [address for address in addresses if is_local or not _is_loopback(address)]
-
-    firsts = [addresses[0] for addresses in map(usable, members) if addresses]
-    return (*usable(own), *firsts[:_MEMBERS_NAMED])[: limits.ADDRESSES]
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith(("/ip4/127.", "/ip6/::1/"))
 
 
 def encode_ticket(ticket: Ticket) -> str:

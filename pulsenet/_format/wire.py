@@ -1,26 +1,47 @@
-"""The messages that neighbours exchange."""
+"""The messages that neighbours exchange: a greeting, then news and requests."""
 
-from collections.abc import Iterable
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta
 
+from pulsenet._format import limits
 from pulsenet._format.hashing import Hash
+from pulsenet._format.holdings import Holdings, Part
 from pulsenet._format.invitation import Name
 from pulsenet._format.messages import Count, Message, Tagged
 from pulsenet._format.record import Version
 from pulsenet._format.ticket import Addresses
 
-GREETING_BYTES = 16 << 10
+GREETING_BYTES = 64 << 10
 REASON_LENGTH = 1000
+MEMBER_REASON_LENGTH = 300
 RECORDS_PER_REPLY = 256
+PIECES_PER_MESSAGE = 16_384
+ENTRIES_PER_MESSAGE = 100  # Of members or revocations.
+CONTACTS_PER_MESSAGE = 16
+MOST_WISHES = 16
+MOST_HOPS = 32
 NOT_HELD = b""  # The reply to a request for something that the node lacks.
+PIECE_NUMBER_BYTES = 4  # Ahead of the piece, in the reply to `GetUnsent`.
 
-_MOST_LISTED = 64
-
-Role = Literal["trainer", "inference"]
+Role = Literal["trainer", "inference", "relay"]
 State = Literal["waiting", "syncing", "repairing", "current", "stuck"]
 Reason = Annotated[str, Meta(max_length=REASON_LENGTH)]
+PeerId = Name
+Piece = Annotated[int, Meta(ge=0, lt=limits.SEGMENTS)]
+Revocation = Annotated[bytes, Meta(max_length=limits.STATEMENT_BYTES)]
+
+
+class Contact(Message, frozen=True):
+    """Where a member says that it can be dialled."""
+
+    id: PeerId
+    role: Name
+    addresses: Addresses
+
+
+ContactList = Annotated[tuple[Contact, ...], Meta(max_length=CONTACTS_PER_MESSAGE)]
 
 
 class Hello(Tagged, frozen=True):
@@ -29,29 +50,16 @@ class Hello(Tagged, frozen=True):
     name: Name
     role: Name  # Any word, so that a later release can add roles.
     addresses: Addresses
+    revocations: Hash | None = None  # Equal sets need no exchange.
 
 
 class Refusal(Tagged, frozen=True):
     reason: Reason
+    revocation: Revocation | None = None
+    contacts: ContactList = ()  # For a member that finds no room here.
 
 
-class Holdings(Message, frozen=True):
-    """The versions for which a node has a working copy, an anchor or a patch."""
-
-    copies: Annotated[tuple[Version, ...], Meta(max_length=_MOST_LISTED)] = ()
-    anchors: Annotated[tuple[Version, ...], Meta(max_length=_MOST_LISTED)] = ()
-    patches: Annotated[tuple[tuple[Version, Version], ...], Meta(max_length=_MOST_LISTED)] = ()
-
-
-def holdings_of(copies: Iterable[int], anchors: Iterable[int], patches: Iterable[int]) -> Holdings:
-    held = set(patches)
-    firsts = sorted(version for version in held if version - 1 not in held)
-    lasts = sorted(version for version in held if version + 1 not in held)
-    runs = tuple(zip(firsts, lasts, strict=True))
-    return Holdings(tuple(copies), tuple(sorted(anchors))[-_MOST_LISTED:], runs[-_MOST_LISTED:])
-
-
-class Report(Message, frozen=True):
+class Report(Tagged, frozen=True):
     """A node's position. Only the head is signed, so the rest is advice."""
 
     state: Name
@@ -60,6 +68,79 @@ class Report(Message, frozen=True):
     version: Version | None = None
     serving: Version | None = None
     head: bytes | None = None  # A record, sent once on each stream.
+
+
+class Have(Tagged, frozen=True):
+    """The sender is downloading a part, and has these pieces beside those that it named before."""
+
+    part: Part
+    pieces: Annotated[tuple[Piece, ...], Meta(max_length=PIECES_PER_MESSAGE)] = ()
+
+
+class Way(msgspec.Struct, frozen=True, array_like=True, order=True):
+    """A node's path to the root of the tree. The lowest is the best."""
+
+    lacks_trainer: bool
+    root: PeerId
+    far_hops: Count
+    gateway: PeerId  # Where the path enters the node's site.
+    hops: Count
+
+
+class Place(Tagged, frozen=True):
+    way: Way
+    links: Count
+    is_child: bool = False  # Of the receiver.
+
+
+class Member(Message, frozen=True):
+    id: PeerId
+    name: Name
+    role: Name
+    invitation: Name
+    state: Name
+    reason: Annotated[str, Meta(max_length=MEMBER_REASON_LENGTH)] | None = None
+    version: Version | None = None
+    serving: Version | None = None
+
+
+class Roster(Tagged, frozen=True):
+    """Changes among the members on the sender's side of a link of the tree."""
+
+    changed: Annotated[tuple[Member, ...], Meta(max_length=ENTRIES_PER_MESSAGE)] = ()
+    gone: Annotated[tuple[PeerId, ...], Meta(max_length=ENTRIES_PER_MESSAGE)] = ()
+    is_complete: bool = False  # From a parent: the receiver now knows the whole fleet.
+
+
+class Watch(Tagged, frozen=True):
+    """Whether a child wants the roster too."""
+
+    is_on: bool = False
+
+
+class Wish(msgspec.Struct, frozen=True, array_like=True, order=True):
+    """For a merged patch from `base` to `least` or a later version."""
+
+    base: Version
+    least: Version
+
+
+class Wishes(Tagged, frozen=True):
+    """Wishes go up the tree, and those that the trainer cannot grant come back down."""
+
+    made: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
+    declined: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
+
+
+class Contacts(Tagged, frozen=True):
+    contacts: ContactList
+
+
+class Revocations(Tagged, frozen=True):
+    signed: Annotated[tuple[Revocation, ...], Meta(max_length=ENTRIES_PER_MESSAGE)]
+
+
+News = Report | Have | Place | Roster | Watch | Wishes | Contacts | Revocations
 
 
 class GetRecords(Tagged, frozen=True):
@@ -71,13 +152,17 @@ class Records(Message, frozen=True):
     records: Annotated[tuple[bytes, ...], Meta(max_length=RECORDS_PER_REPLY)]
 
 
+class GetMerge(Tagged, frozen=True):
+    base: Version
+
+
 class GetChunkList(Tagged, frozen=True):
-    version: Version
+    part: Part
     root: Hash
 
 
 class GetChunk(Tagged, frozen=True):
-    version: Version
+    part: Part
     root: Hash
     chunk: Count
 
@@ -86,4 +171,13 @@ class GetSegment(Tagged, frozen=True):
     hash: Hash
 
 
-Request = GetRecords | GetChunkList | GetChunk | GetSegment
+class GetUnsent(Tagged, frozen=True):
+    """Ask for any one of some pieces, if it has gone to nobody yet."""
+
+    part: Part
+    root: Hash  # The blob's, or for segments the state hash.
+    first: Piece
+    among: bytes  # Little-endian bits, counted from `first`.
+
+
+Request = GetRecords | GetMerge | GetChunkList | GetChunk | GetSegment | GetUnsent

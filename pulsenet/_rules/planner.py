@@ -1,118 +1,130 @@
 """The cheapest way, in bytes to download, from what is at hand to the newest version in reach.
 
-Following the head, catching up, joining and repairing are all the same question.
+Following the head, catching up, joining, seeding and repairing are all the same question.
 """
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+import heapq
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
+from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part
 from pulsenet._format.record import Record
-from pulsenet._format.wire import Holdings
+
+Records = Callable[[int], Record | None]  # By version.
 
 
 class Kind(Enum):
     OWN_COPY = auto()
     OWN_ANCHOR = auto()
+    SEED = auto()
     REMOTE_ANCHOR = auto()
     REMOTE_COPY = auto()
-    PATCH = auto()
 
 
+PACKED_SHARE = 0.67  # Of the dense size.
 # What starting from each kind downloads, as a share of the dense size. A neighbour's copy packs
 # as small as an anchor does, but it is gone after a step, so it is the last resort.
-_DOWNLOAD = {Kind.OWN_COPY: 0, Kind.OWN_ANCHOR: 0, Kind.REMOTE_ANCHOR: 0.67, Kind.REMOTE_COPY: 1}
+_DOWNLOAD = {Kind.REMOTE_ANCHOR: PACKED_SHARE, Kind.REMOTE_COPY: 1}
 
 
-class Item(NamedTuple):
+class Start(NamedTuple):
     kind: Kind
     version: int
 
-
-class Route(NamedTuple):
-    source: Kind
-    start: Record
-    steps: tuple[Record, ...]  # Oldest first. Each has a patch.
-
-    @property
-    def target(self) -> Record:
-        return self.steps[-1] if self.steps else self.start
-
     @property
     def is_remote(self) -> bool:
-        return self.source in (Kind.REMOTE_ANCHOR, Kind.REMOTE_COPY)
+        return self.kind in _DOWNLOAD
+
+
+class Route(NamedTuple):
+    start: Start
+    steps: tuple[Part, ...]  # Patches and merged patches, oldest first.
+    target: Record
+    cost: float
 
 
 @dataclass(frozen=True)
 class Supply:
     own: Holdings
-    neighbours: Sequence[Holdings]
-    failed: Set[Item] = frozenset()
+    neighbours: Sequence[Holdings] = ()
+    coming: Set[Part] = frozenset()  # What neighbours are downloading, and pass on as they go.
+    seed: int | None = None  # The version that a local folder is taken to hold.
+    failed: Set[Start | Part] = frozenset()
 
-    def starts(self) -> set[Item]:
-        found = {Item(Kind.OWN_COPY, version) for version in self.own.copies}
-        found |= {Item(Kind.OWN_ANCHOR, version) for version in self.own.anchors}
+    @cached_property
+    def starts(self) -> set[Start]:
+        found = {Start(Kind.OWN_COPY, version) for version in self.own.copies}
+        found |= {Start(Kind.OWN_ANCHOR, version) for version in self.own.anchors}
+        found |= {Start(Kind.SEED, self.seed)} if self.seed else set()
+        found |= {Start(Kind.REMOTE_ANCHOR, p.version) for p in self.coming if p.kind == SEGMENTS}
         for neighbour in self.neighbours:
-            found |= {Item(Kind.REMOTE_ANCHOR, version) for version in neighbour.anchors}
-            found |= {Item(Kind.REMOTE_COPY, version) for version in neighbour.copies}
-        return found - self.failed
+            found |= {Start(Kind.REMOTE_ANCHOR, version) for version in neighbour.anchors}
+            found |= {Start(Kind.REMOTE_COPY, version) for version in neighbour.copies}
+        return {start for start in found if start not in self.failed}
 
-    def patch_cost(self, record: Record) -> int | None:
-        """None if the patch is not to be had."""
-        if record.patch is None or Item(Kind.PATCH, record.version) in self.failed:
+    def cost(self, part: Part, size: int) -> int | None:
+        """None if it is not to be had."""
+        if part in self.failed:
             return None
-        if has_patch(self.own, record.version):
+        if self.own.has(part):
             return 0
-        offered = any(has_patch(neighbour, record.version) for neighbour in self.neighbours)
-        return record.patch.stored_size if offered else None
+        is_offered = part in self.coming or any(each.has(part) for each in self.neighbours)
+        return size if is_offered else None
+
+    def steps_to(self, record: Record) -> Iterator[tuple[int, Part, int]]:
+        """Each patch that leads to a version and can be had: its base, itself, and its cost."""
+        version, holdings = record.version, (self.own, *self.neighbours)
+        steps = (
+            [(version - 1, Part(PATCH, version), record.patch.stored_size)] if record.patch else []
+        )
+        spans = {span for each in holdings for span in each.merged if span.version == version}
+        steps += [(span.base, span.part, span.size) for span in spans if span.base < version]
+        for base, part, size in steps:
+            if (cost := self.cost(part, size)) is not None:
+                yield base, part, cost
 
 
-def has_patch(holdings: Holdings, version: int) -> bool:
-    return any(first <= version <= last for first, last in holdings.patches)
+def plan(
+    records: Records, lowest: int, highest: int, supply: Supply, share: float = 1
+) -> Route | None:
+    """Reach the newest version that can be reached, from `lowest` to `highest`.
 
-
-def has_whole(holdings: Holdings, version: int) -> bool:
-    return version in holdings.anchors or version in holdings.copies
-
-
-def plan(history: Iterable[Record], lowest: int, supply: Supply, share: float = 1) -> Route | None:
-    """Reach the newest version that can be reached, if that is `lowest` or later.
-
-    `history` runs from the head backwards, and is read no further than it must be. `share` is the
-    part of the weights that is still wanted.
+    No more records are read than must be. `share` is the part of the weights that is still wanted.
     """
-    starts = supply.starts()
-    if not starts:
-        return None
-    oldest = min(start.version for start in starts)
-    records = iter(history)
-    for target in records:
-        if target.version < max(lowest, oldest):
+    oldest = min((start.version for start in supply.starts), default=highest + 1)
+    # A search that fails has shown that no version that it passed can be reached either.
+    passed: set[int] = set()
+    for version in range(highest, max(lowest, oldest) - 1, -1):
+        if not (target := records(version)):
             break
-        # A search that fails has used up every version that leads to this target, and has shown
-        # that none of those can be reached either. So the next one goes on from where it stopped.
-        if route := _cheapest(target, records, starts, supply, share):
+        if route := _cheapest(target, records, supply, share, passed):
             return route
     return None
 
 
 def _cheapest(
-    target: Record, ancestors: Iterator[Record], starts: set[Item], supply: Supply, share: float
+    target: Record, records: Records, supply: Supply, share: float, passed: set[int]
 ) -> Route | None:
-    best, lowest_cost = None, float("inf")
-    steps: list[Record] = []
-    patch_costs = 0
-    record: Record | None = target
-    while record and patch_costs < lowest_cost:
-        for kind, download in _DOWNLOAD.items():
-            cost = patch_costs + download * share * record.dense_bytes
-            if Item(kind, record.version) in starts and cost < lowest_cost:
-                best, lowest_cost = Route(kind, record, tuple(reversed(steps))), cost
-        patch_cost = supply.patch_cost(record)
-        if patch_cost is None:
-            break
-        patch_costs += patch_cost
-        steps.append(record)
-        record = next(ancestors, None)
+    """Dijkstra's search, backwards from the target. Of equal ways, it takes the latest start."""
+    best: Route | None = None
+    order = count()
+    frontier: list[tuple[int, int, int, tuple[Part, ...]]] = [(0, -target.version, next(order), ())]
+    while frontier and (not best or frontier[0][0] < best.cost):
+        cost, negated, _, steps = heapq.heappop(frontier)
+        if (version := -negated) in passed:
+            continue
+        passed.add(version)
+        record = records(version)
+        for start in (Start(kind, version) for kind in Kind):
+            # A seed alone needs no record, since a merged patch can bring its manifest.
+            if start in supply.starts and (record or start.kind is Kind.SEED):
+                total = cost + _DOWNLOAD.get(start.kind, 0) * share * (record or target).dense_bytes
+                if not best or total < best.cost:
+                    best = Route(start, steps, target, total)
+        for base, part, size in supply.steps_to(record) if record else ():
+            heapq.heappush(frontier, (cost + size, -base, next(order), (part, *steps)))
     return best

@@ -37,6 +37,22 @@ class Blobs:
         self.discard(path)
         return None
 
+    def read(self, version: int, root: bytes, what: Callable[[BlobFile], bytes]) -> bytes | None:
+        """Something of a blob, even of one that is still coming in. `what` checks what it reads."""
+        # The unfinished file first, since it may become the finished one at any moment.
+        with suppress(FileNotFoundError, BadDataError):
+            unfinished = BlobFile(self._path(version, root).with_suffix(".part"))
+            if unfinished.blob.root == root:
+                return what(unfinished)
+        if file := self.open(version, root, verify=False):
+            try:
+                return what(file)
+            except BadDataError:
+                self.discard(file.path)
+            except FileNotFoundError:  # It was collected just now.
+                pass
+        return None
+
     def discard(self, damaged: Path) -> None:
         """Keep it as an unfinished download, so that only its bad chunks are fetched again."""
         with suppress(FileNotFoundError):

@@ -54,6 +54,10 @@ class Chain:
                 self._versions.discard(version)
         return signed
 
+    def record(self, version: int) -> Record | None:
+        signed = self.get(version)
+        return signed.record if signed else None
+
     def history(self, version: int | None = None) -> Iterator[Record]:
         """From a version, by default the head, back to the first gap."""
         signed = self.head if version is None else self.get(version)

@@ -10,10 +10,11 @@ from pulsenet._disk import files, lease
 from pulsenet._errors import BadDataError, PulsenetError, UsageError
 from pulsenet._format import invitation, limits, messages, signing
 from pulsenet._format.control import sendable
-from pulsenet._format.ticket import Ticket
+from pulsenet._format.ticket import Address, Ticket
+from pulsenet._format.wire import Contact
 from pulsenet._store.copies import CURRENT, linked_copy
 
-_IDENTITY, _POSITION = "identity", "position"
+_IDENTITY, _POSITION, _CONTACTS = "identity", "position", "contacts"
 
 
 class Identity(messages.Message, frozen=True):
@@ -26,6 +27,15 @@ class Identity(messages.Message, frozen=True):
 
 class _Position(messages.Message, frozen=True):
     version: messages.Count
+
+
+class Known(messages.Message, frozen=True):
+    contact: Contact
+    reached: Address | None = None  # The address at which it last took a dial from here.
+
+
+class _Contacts(messages.Message, frozen=True):
+    members: tuple[Known, ...]
 
 
 def default_name() -> str:
@@ -153,3 +163,15 @@ def read_position(folder: Path) -> int:
 
 def save_position(folder: Path, version: int) -> None:
     files.write_file(folder / _POSITION, messages.encode(_Position(version)))
+
+
+def read_contacts(folder: Path) -> tuple[Known, ...]:
+    """They are only hints, so a damaged file counts as empty."""
+    try:
+        return messages.decode((folder / _CONTACTS).read_bytes(), _Contacts, "Contacts").members
+    except (FileNotFoundError, BadDataError):
+        return ()
+
+
+def save_contacts(folder: Path, members: tuple[Known, ...]) -> None:
+    files.write_file(folder / _CONTACTS, messages.encode(_Contacts(members)))

@@ -7,14 +7,16 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from pulsenet._checkpoint.draft import Draft
 from pulsenet._checkpoint.folder import Folder, Stamps
 from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._errors import BadDataError
+from pulsenet._format.holdings import Holdings, holdings_of
 from pulsenet._format.layout import Layout
 from pulsenet._format.record import Record
-from pulsenet._format.wire import Holdings, holdings_of
-from pulsenet._rules.anchoring import needs_anchor
+from pulsenet._rules.anchoring import ANCHORS_KEPT, needs_anchor
 from pulsenet._store import home
 from pulsenet._store.copies import Copies, linked_copy
 from pulsenet._store.store import Store
@@ -31,15 +33,18 @@ class Copy:
 
 
 class Replica:
-    def __init__(self, data_dir: Path, weights_dir: Path, channel: bytes) -> None:
-        self._data_dir = data_dir
+    def __init__(
+        self, data_dir: Path, weights_dir: Path, channel: bytes, keeps_base: bool = False
+    ) -> None:
+        """With `keeps_base`, version 1's anchor stays for good, to make merged patches from."""
+        self._data_dir, self._keeps_base = data_dir, keeps_base
         self.store = Store(data_dir / "store", channel)
         self.copies = Copies(weights_dir)
         # If the position is lost, the link still shows how far the node had got.
         linked = min(self.copies.linked_version, self.store.chain.highest)
         self.position = home.read_position(data_dir) or linked
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.
-        self.holdings = Holdings()
+        self._stock = Holdings()
         self._resumed = False
         self._doubted: Copy | None = None
         self._tidied: tuple[Path, int] | None = None
@@ -49,6 +54,10 @@ class Replica:
     def current(self) -> Copy | None:
         copy = self.copy
         return copy if copy and not copy.damaged_files else None
+
+    @property
+    def holdings(self) -> Holdings:
+        return msgspec.structs.replace(self._stock, merged=self.store.merges.spans)
 
     @property
     def repairs(self) -> int:
@@ -100,19 +109,23 @@ class Replica:
                 self.doubt()
                 return
             except OSError:
-                store.collect(record.version, anchors_kept=1)  # Make room for the next try.
+                store.collect(record, 1, keeps_base=False)  # Make room for the next try.
                 self.take_stock()
                 raise
             store.add_anchor(record.version, folder.manifest, record.manifest.chunk_size)
         store.keep_manifest(record, folder.manifest)
-        store.collect(record.version)
+        store.collect(record, ANCHORS_KEPT, self._keeps_base)
         self.copies.sweep(folder.path)
         self.take_stock()
         self._tidied = folder.path, losses
 
     def take_stock(self) -> None:
         copies = [self.current.record.version] if self.current else []
-        self.holdings = holdings_of(copies, self.store.whole_anchors(), self.store.patches.roots())
+        anchors = sorted(self.store.whole_anchors())[
+            -ANCHORS_KEPT:
+        ]  # No patch leads from the base.
+        self._stock = holdings_of(copies, anchors, self.store.patches.roots())
+        self.store.merges.take_stock()
 
     def damage(self, on_progress: OnProgress) -> list[str]:
         """Hash everything on disk again, and name what is damaged."""

@@ -5,7 +5,7 @@ last. Whatever is found damaged is dropped, and counted in `losses`.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from itertools import chain
 from pathlib import Path
 
@@ -15,19 +15,22 @@ from pulsenet._checkpoint.replay import Read
 from pulsenet._disk import files
 from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import BadDataError
+from pulsenet._format.blob import Blob
+from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Holdings, Part
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
+from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
-from pulsenet._format.wire import Holdings
-from pulsenet._rules.anchoring import ANCHORS_KEPT
 from pulsenet._store.blobs import Blobs
 from pulsenet._store.chain import Chain
+from pulsenet._store.merges import Merges
 from pulsenet._store.segments import Segments
 
 log = logging.getLogger("pulsenet.store")
 
-_FOLDERS = "records", "patches", "manifests", "anchors", "segments"
+_FOLDERS = "records", "patches", "merged", "manifests", "anchors", "segments"
+_MERGED_SHARE = 0.5  # Of the dense size, for all merged patches together.
 
 
 class Store:
@@ -36,9 +39,11 @@ class Store:
         self.losses, self._folder = 0, folder
         self.chain = Chain(folder / "records", channel)
         self.patches = Blobs(folder / "patches", self._note_loss)
+        self.merges = Merges(folder / "merged", channel, self._note_loss)
         self.manifests = Blobs(folder / "manifests", self._note_loss)
         self.anchors = Blobs(folder / "anchors", self._note_loss)
         self.segments = Segments(folder / "segments", self._note_loss)
+        self._oldest = 0  # The version from which patches are kept.
         self._whole: set[int] = set()
         self._whole_when: object = None
         files.sync(folder)
@@ -67,23 +72,36 @@ class Store:
         if not self.manifests.open(record.version, record.manifest.root):
             self.manifests.put(record.version, manifest.encode(), record.manifest.chunk_size)
 
-    def patch(self, record: Record) -> Patch | None:
-        file = record.patch and self.patches.open(record.version, record.patch.root)
+    def anchor(self, version: int) -> Manifest | None:
+        root = self.anchors.roots().get(version)
+        file = root and self.anchors.open(version, root)
+        return _decoded(file) if file else None
+
+    def shelf(self, part: Part) -> tuple[Blobs, int]:
+        """Where a downloaded blob is kept, and under which number."""
+        if part.kind == MERGED:
+            return self.merges.blobs, part.base
+        return self.patches if part.kind == PATCH else self.manifests, part.version
+
+    def blob_of(self, part: Part) -> Blob | None:
+        """As the publisher signed it, if the statement is here."""
+        if part.kind == MERGED:
+            signed = self.merges.get(part.base)
+            return signed.merge.patch if signed and signed.merge.version == part.version else None
+        if record := self.chain.record(part.version):
+            return record.patch if part.kind == PATCH else record.manifest
+        return None
+
+    def patch(self, part: Part) -> Patch | None:
+        (blobs, number), blob = self.shelf(part), self.blob_of(part)
+        file = blob and blobs.open(number, blob.root)
         return Patch(file.read_at, file.blob.size) if file else None
 
-    def read_blob(
-        self, version: int, root: bytes, part: Callable[[BlobFile], bytes]
-    ) -> bytes | None:
-        """A part of whichever blob has this root, for a neighbour. `part` checks what it reads."""
-        for blobs in self.patches, self.anchors, self.manifests:
-            if file := blobs.open(version, root, verify=False):
-                try:
-                    return part(file)
-                except BadDataError:
-                    blobs.discard(file.path)
-                except FileNotFoundError:  # It was collected just now.
-                    pass
-        return None
+    def read_blob(self, part: Part, root: bytes, what: Callable[[BlobFile], bytes]) -> bytes | None:
+        """For a neighbour. `what` checks what it reads."""
+        blobs, number = self.shelf(part)
+        found = blobs.read(number, root, what)
+        return found or (self.anchors.read(number, root, what) if part.kind == MANIFEST else None)
 
     def segment_reader(self, manifest: Manifest) -> Read:
         def read(segment: Segment, buffer: memoryview) -> None:
@@ -141,20 +159,28 @@ class Store:
         for blobs in self.patches, self.manifests, self.anchors:
             blobs.keep(lambda version: version <= self.chain.highest)
 
-    def collect(self, current: int, anchors_kept: int = ANCHORS_KEPT) -> None:
+    def collect(self, current: Record, anchors_kept: int, keeps_base: bool) -> None:
         """Keep the newest anchors and the patches since. One of them must lead to `current`."""
         anchors = sorted(self.whole_anchors())[-anchors_kept:]
-        self.anchors.keep(lambda version: version in anchors)
-        self.manifests.keep(lambda version: version >= current)
-        self.patches.keep(lambda version: version >= min(anchors, default=current))
-        self._collect_segments(but_for=current)
+        self._oldest = min(anchors, default=current.version)
+        self.anchors.keep(lambda v: v in anchors or (keeps_base and v == BASE_VERSION))
+        self.manifests.keep(lambda version: version >= current.version)
+        self.patches.keep(lambda version: version >= self._oldest)
+        self.collect_merges(current)
+        self._collect_segments(but_for=current.version)
 
-    def drop_stale_downloads(self, position: int) -> None:
-        """Joins that never finish must not fill the disk. The newest may still be resumed."""
-        begun = sorted(self.manifests.roots().keys() - {position})
-        if stale := begun[:-ANCHORS_KEPT]:
+    def collect_merges(self, current: Record) -> None:
+        self.merges.collect(self._oldest, _MERGED_SHARE * current.dense_bytes)
+
+    def unfinished(self, position: int) -> Iterator[tuple[int, Manifest]]:
+        """The versions of which a join has fetched the manifest, and perhaps some segments."""
+        return (each for each in self._all(self.manifests) if each[0] != position)
+
+    def drop_downloads(self, position: int, but_for: Set[int]) -> None:
+        """Joins that never finish must not fill the disk."""
+        if stale := self.manifests.roots().keys() - but_for - {position}:
             self.manifests.keep(lambda version: version not in stale)
-            oldest = min(self.manifests.roots() | self.anchors.roots())
+            oldest = min(self.manifests.roots().keys() | self.anchors.roots().keys() | but_for)
             self.patches.keep(lambda version: version >= oldest)
             self._collect_segments(but_for=position)
 
@@ -164,6 +190,7 @@ class Store:
         patches = [version for first, last in held.patches for version in range(first, last + 1)]
         for kind, blobs, expected in (
             ("patch", self.patches, patches),
+            ("merged patch", self.merges.blobs, [span.base for span in held.merged]),
             ("manifest", self.manifests, held.copies),
             ("anchor", self.anchors, held.anchors),
         ):
@@ -182,8 +209,7 @@ class Store:
     def _collect_segments(self, but_for: int) -> None:
         """Keep what anchors and downloads name. The manifest `but_for` is the working copy's."""
         wanted: set[bytes] = set()
-        downloads = (each for each in self._all(self.manifests) if each[0] != but_for)
-        for _, manifest in chain(self._anchors(), downloads):
+        for _, manifest in chain(self._anchors(), self.unfinished(but_for)):
             wanted |= _hashes(manifest)
         self.segments.keep(wanted)
 

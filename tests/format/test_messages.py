@@ -4,10 +4,11 @@ import pytest
 from format.samples import mutations
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import messages, wire
+from pulsenet._format.holdings import Holdings, Part, holdings_of
 
-ROOT = b"r" * 32
-CHUNK = {"format": 1, "type": "getchunk", "version": 3, "root": ROOT, "chunk": 0}
-HOLDINGS = wire.Holdings((9,), (1, 5), ((2, 9),))
+ROOT, PATCH = b"r" * 32, Part("patch", 3)
+CHUNK = {"format": 1, "type": "getchunk", "part": ["patch", 3, 0], "root": ROOT, "chunk": 0}
+HOLDINGS = Holdings((9,), (1, 5), ((2, 9),))
 WIRE = [
     (
         wire.Hello(b"i", b"p", "gpu-1", "inference", ("/a",)),
@@ -21,10 +22,11 @@ WIRE = [
         },
     ),
     (wire.Refusal("no"), {"type": "refusal", "reason": "no"}),
-    (wire.Report("waiting", wire.Holdings()), {"state": "waiting", "holdings": {}}),
+    (wire.Report("waiting", Holdings()), {"type": "report", "state": "waiting", "holdings": {}}),
     (
         wire.Report("stuck", HOLDINGS, "why", 9, 8, b"h"),
         {
+            "type": "report",
             "state": "stuck",
             "holdings": {"copies": [9], "anchors": [1, 5], "patches": [[2, 9]]},
             "reason": "why",
@@ -35,8 +37,11 @@ WIRE = [
     ),
     (wire.GetRecords(1, 2), {"type": "getrecords", "first": 1, "last": 2}),
     (wire.Records((b"a", b"b")), {"records": [b"a", b"b"]}),
-    (wire.GetChunkList(3, ROOT), {"type": "getchunklist", "version": 3, "root": ROOT}),
-    (wire.GetChunk(3, ROOT, 0), CHUNK),
+    (
+        wire.GetChunkList(PATCH, ROOT),
+        {"type": "getchunklist", "part": ["patch", 3, 0], "root": ROOT},
+    ),
+    (wire.GetChunk(PATCH, ROOT, 0), CHUNK),
     (wire.GetSegment(ROOT), {"type": "getsegment", "hash": ROOT}),
 ]
 each_message = pytest.mark.parametrize(
@@ -73,12 +78,12 @@ def test_a_mutated_message_is_read_or_refused_as_bad_data(message, fields):
 
 @pytest.mark.parametrize("extra", [{"hint": [1, {"a": 2}]}, {"hint": 1, "requires": ["chunk"]}])
 def test_an_unknown_key_is_ignored(extra):
-    assert request(**extra) == wire.GetChunk(3, ROOT, 0)
+    assert request(**extra) == wire.GetChunk(PATCH, ROOT, 0)
 
 
 def test_an_unknown_key_in_an_inner_map_is_ignored():
-    encoded = msgpack.packb({"format": 1, "state": "new", "holdings": {"merged": [1]}})
-    assert messages.decode(encoded, wire.Report, "It") == wire.Report("new", wire.Holdings())
+    encoded = msgpack.packb({"format": 1, "state": "new", "holdings": {"later": [1]}})
+    assert messages.decode(encoded, wire.Report, "It") == wire.Report("new", Holdings())
 
 
 @pytest.mark.parametrize(
@@ -94,9 +99,9 @@ def test_a_newer_format_or_an_unknown_required_key_asks_for_an_upgrade(changes):
     [
         {"format": None},
         {"type": "hello"},
-        {"version": 0},
-        {"version": 2**62},
-        {"version": True},
+        {"part": ["patch", 0, 0]},
+        {"part": ["patch", 2**62, 0]},
+        {"part": ["patch", True, 0]},
         {"chunk": -1},
         {"chunk": "0"},
         {"root": ROOT[1:]},
@@ -121,12 +126,12 @@ def test_bytes_that_are_not_one_plain_map_are_malformed(data):
 
 
 def test_patches_are_listed_as_runs():
-    assert wire.holdings_of([9], [5, 1], [9, 2, 3, 4, 7, 8, 11]) == wire.Holdings(
+    assert holdings_of([9], [5, 1], [9, 2, 3, 4, 7, 8, 11]) == Holdings(
         (9,), (1, 5), ((2, 4), (7, 9), (11, 11))
     )
 
 
 def test_holdings_that_are_too_many_to_list_keep_the_newest():
-    holdings = wire.holdings_of([], range(1, 201), range(2, 201, 2))
-    assert messages.decode(messages.encode(holdings), wire.Holdings, "It") == holdings
+    holdings = holdings_of([], range(1, 201), range(2, 201, 2))
+    assert messages.decode(messages.encode(holdings), Holdings, "It") == holdings
     assert (holdings.anchors[-1], holdings.patches[-1]) == (200, (200, 200))

@@ -10,7 +10,8 @@ from format.samples import CHANNEL, OTHER_SECRET, SECRET, TICKET, hash_of, membe
 from pulsenet._errors import BadDataError, NewerFormatError, UsageError
 from pulsenet._format import messages
 from pulsenet._format.invitation import invite, verify_invitation
-from pulsenet._format.ticket import Ticket, addresses_to_share, decode_ticket, encode_ticket
+from pulsenet._format.ticket import Ticket, decode_ticket, encode_ticket
+from pulsenet._rules.addresses import for_ticket
 
 GUEST, HOST = membership(), invite(SECRET, "host")
 LOCAL, LOCAL6, LAN = "/ip4/127.0.0.1/tcp/1", "/ip6/::1/tcp/1", "/ip4/192.0.2.1/tcp/1"
@@ -23,7 +24,7 @@ def spelled(body):
 
 def test_the_golden_invitation_and_proof_are_written_and_admit():
     assert (GUEST.invitation, GUEST.prove("alice", "bob")) == (golden.INVITATION, golden.PROOF)
-    assert HOST.admit(golden.INVITATION, golden.PROOF, "alice", "bob", now=0).name == "guest"
+    assert HOST.check(golden.INVITATION, golden.PROOF, "alice", "bob").name == "guest"
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_the_golden_invitation_and_proof_are_written_and_admit():
 )
 def test_a_proof_serves_only_between_its_two_peers_and_in_one_direction(prover, verifier):
     with pytest.raises(BadDataError, match="admission is not signed"):
-        HOST.admit(golden.INVITATION, golden.PROOF, prover, verifier, now=0)
+        HOST.check(golden.INVITATION, golden.PROOF, prover, verifier)
 
 
 @pytest.mark.parametrize(
@@ -39,18 +40,17 @@ def test_a_proof_serves_only_between_its_two_peers_and_in_one_direction(prover, 
     [
         (membership(OTHER_SECRET), "invitation is not signed"),
         (msgspec.structs.replace(GUEST, secret=OTHER_SECRET), "admission is not signed"),
-        (membership(expires=100), "'guest' has expired"),
     ],
-    ids=["foreign", "copied", "expired"],
+    ids=["foreign", "copied"],
 )
-def test_only_the_holder_of_a_live_invitation_is_admitted(member, fault):
+def test_only_the_holder_of_an_invitation_is_admitted(member, fault):
     with pytest.raises(BadDataError, match=fault):
-        HOST.admit(member.invitation, member.prove("alice", "bob"), "alice", "bob", now=100)
+        HOST.check(member.invitation, member.prove("alice", "bob"), "alice", "bob")
 
 
-def test_an_invitation_serves_until_it_expires():
+def test_an_invitation_carries_its_expiry():
     invitation = membership(expires=100).invitation
-    assert HOST.admit(invitation, golden.PROOF, "alice", "bob", now=99.9).expires == 100
+    assert HOST.check(invitation, golden.PROOF, "alice", "bob").expires == 100
 
 
 def test_no_mutation_of_an_invitation_or_a_proof_admits():
@@ -58,7 +58,7 @@ def test_no_mutation_of_an_invitation_or_a_proof_admits():
     pairs |= {(golden.INVITATION, each) for each in mutations(golden.PROOF, 100)}
     for invitation, proof in pairs - {(golden.INVITATION, golden.PROOF)}:
         with pytest.raises(BadDataError):
-            HOST.admit(invitation, proof, "alice", "bob", now=0)
+            HOST.check(invitation, proof, "alice", "bob")
 
 
 def test_each_invitation_has_its_own_key():
@@ -143,4 +143,4 @@ def test_the_longest_ticket_is_read_even_when_wrapped():
     ],
 )
 def test_a_ticket_names_the_publisher_and_a_few_reachable_members(own, members, shared):
-    assert addresses_to_share(own, members) == tuple(shared)
+    assert for_ticket(own, members) == tuple(shared)

@@ -26,12 +26,12 @@ class Cluster:
     async def trainer(self, name="trainer", **settings):
         identity = home.trainer_identity(self.folder / name)
         node = await self._start(name, "trainer", identity, **settings)
-        self.ticket = self.ticket or decode_ticket(requests.invite(node, None).ticket)
+        self.ticket = self.ticket or await invite(node)
         return node
 
-    async def peer(self, name="peer", ticket=None, **settings):
+    async def peer(self, name="peer", ticket=None, role="inference", **settings):
         identity = home.peer_identity(self.folder / name, ticket or self.ticket)
-        return await self._start(name, "inference", identity, **settings)
+        return await self._start(name, role, identity, **settings)
 
     async def stop(self, node):
         scope, stopped = self._stops.pop(node)
@@ -70,7 +70,7 @@ class Cluster:
             peers=peers,
             **choices,
         )
-        node = Node(settings, identity)
+        node = Node(settings, identity, name)
         scope, stopped = self._stops[node] = trio.CancelScope(), trio.Event()
 
         async def run(task_status):
@@ -87,6 +87,10 @@ class Cluster:
 async def ask(node, request, descriptors=None):
     with explained(), ExitStack() as held:
         return await requests.respond(node, request, descriptors or {}, held)
+
+
+async def invite(trainer, name=None, seconds=None):
+    return decode_ticket((await ask(trainer, control.Invite(name, seconds))).ticket)
 
 
 async def wait(node, version=None, fleet=None, min_peers=None, ready=False, timeout=5):

@@ -258,10 +258,11 @@ async def test_a_trainer_with_room_for_two_anchors_goes_on(cluster, autojump_clo
 async def test_joins_that_never_finish_do_not_fill_the_disk(cluster, autojump_clock):
     trainer, peer = await cluster.trainer(anchor_every=1), await cluster.peer()
     cluster.network.tamper = lambda *route: b"" if len(route[-1]) > 70_000 else route[-1]
-    await cluster.publish(trainer, steps=12)
+    cluster.run.share = 0.3
+    record = await cluster.publish(trainer, steps=40)
     assert peer.status().version is None
-    assert len(stored(peer, "segments")) == 2 * 2 + 1
-    assert len(stored(peer, "patches")) <= 2
+    assert len(stored(peer, "segments")) <= 2 * 2 + 1
+    assert sum(path.stat().st_size for path in stored(peer, "patches")) < 1.2 * record.dense_bytes
 
 
 async def test_a_copy_that_cannot_be_read_is_replaced(cluster, autojump_clock, monkeypatch):

@@ -37,7 +37,7 @@ async def test_a_returning_peer_takes_patches_unless_they_are_gone(
     cluster, autojump_clock, missed, share_of_dense
 ):
     trainer, peer = await cluster.trainer(anchor_every=4), await cluster.peer()
-    await cluster.publish(trainer)
+    await cluster.publish(trainer, steps=10)
     await cluster.expect(peer)
     await cluster.stop(peer)
     record = await cluster.publish(trainer, steps=missed)
@@ -50,21 +50,21 @@ async def test_a_returning_peer_takes_patches_unless_they_are_gone(
 async def test_a_line_of_peers_converges_with_no_gossip(cluster, autojump_clock):
     cluster.network.drop_gossip = True
     trainer = await cluster.trainer()
-    for name in "bc":
-        cluster.network.cut("trainer", name)
+    for pair in ("trainer", "b"), ("trainer", "c"), ("a", "c"):
+        cluster.network.cut(*pair)
     await cluster.peer("a")
     await cluster.peer("b", via=["a"])
     last = await cluster.peer("c", via=["b"])
     await cluster.publish(trainer, steps=3)
     await cluster.expect(last)
-    assert [peer.name for peer in last.status().peers] == ["b"]
+    assert [each.id for each in last.neighbours] == ["b"]
 
 
 async def test_gossip_alone_tells_of_the_head(cluster, autojump_clock):
     trainer, peer = await cluster.trainer(), await cluster.peer()
     await trio.sleep(1)
     cluster.network.tamper = lambda sender, _, protocol, message: (
-        b"\x83\xa6format\x01\xa5state\xa1x\xa8holdings\x80" if "status" in protocol else message
+        b"\x82\xa6format\x01\xa4type\xa5later" if "status" in protocol else message
     )
     await cluster.publish(trainer)
     assert (peer.status().head, peer.replica.store.chain.head.version) == (1, 1)
@@ -99,10 +99,10 @@ async def test_a_long_run_keeps_two_anchors_and_two_copies(cluster, autojump_clo
     await cluster.publish(trainer, steps=18)
     await cluster.expect(peer)
     await trio.sleep(2)
-    for node in trainer, peer:
+    for node, kept in (trainer, 3), (peer, 2):  # The trainer keeps the base too.
         assert node.replica.holdings.anchors == (13, 17)
         assert node.replica.holdings.patches == ((13, 18),)
-        assert len(node.replica.store.segments.hashes()) == 2 * 3 + 1
+        assert len(node.replica.store.segments.hashes()) == kept * 3 + 1
         names = sorted(path.name[:3] for path in node.settings.weights_dir.iterdir())
         assert names == ["cur", "v17", "v18"]
 

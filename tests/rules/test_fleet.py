@@ -6,7 +6,18 @@ from pulsenet._rules.fleet import shortfall
 
 def fleet(*versions, reason=None):
     return [
-        PeerStatus(str(number), f"gpu-{number}", "inference", "syncing", reason, version, None, 0)
+        PeerStatus(
+            str(number),
+            f"gpu-{number}",
+            "inference",
+            "t",
+            "syncing",
+            reason,
+            version,
+            None,
+            0,
+            True,
+        )
         for number, version in enumerate(versions)
     ]
 

@@ -4,10 +4,11 @@ import pytest
 
 from format.samples import record
 from pulsenet._format.blob import Blob
-from pulsenet._format.wire import holdings_of
-from pulsenet._rules.planner import Item, Kind, Supply, has_patch, plan
+from pulsenet._format.holdings import PATCH, Part, holdings_of
+from pulsenet._rules import planner
+from pulsenet._rules.planner import Kind, Start, Supply
 
-OWN_COPY, OWN_ANCHOR, REMOTE_ANCHOR, REMOTE_COPY, PATCH = Kind
+OWN_COPY, OWN_ANCHOR, SEED, REMOTE_ANCHOR, REMOTE_COPY = Kind
 DENSE = 1_000_000
 
 
@@ -15,6 +16,11 @@ def history(patch_sizes):
     """Newest first. A size of None is a version without a patch."""
     patches = (size and Blob(bytes(32), size, 4 << 20) for size in patch_sizes)
     return [record(v, patch=patch, dense_bytes=DENSE) for v, patch in enumerate(patches, 1)][::-1]
+
+
+def plan(records, lowest, supply, share=1):
+    by_version = {each.version: each for each in records}
+    return planner.plan(by_version.get, lowest, max(by_version), supply, share)
 
 
 def has(copy=None, anchors=(), patches=()):
@@ -50,21 +56,22 @@ ROUTES = {
 @pytest.mark.parametrize("case", ROUTES)
 def test_a_node_takes_the_cheapest_way_to_the_newest_version_in_reach(case):
     own, neighbours, failed, expected = ROUTES[case]
-    route = plan(TEN, 5, Supply(own, neighbours, {Item(*item) for item in failed}))
-    assert (route and (route.source, route.start.version, route.target.version)) == expected
+    failed = {Part(*item) if item[0] == PATCH else Start(*item) for item in failed}
+    route = plan(TEN, 5, Supply(own, neighbours, failed=failed))
+    assert (route and (*route.start, route.target.version)) == expected
 
 
 def test_a_few_bad_segments_are_fetched_rather_than_a_whole_patch():
     supply = Supply(has(None, [9]), [ALL])
-    assert plan(TEN, 10, supply, share=1).source is OWN_ANCHOR
-    assert plan(TEN, 10, supply, share=0.01).source is REMOTE_COPY
+    assert plan(TEN, 10, supply, share=1).start.kind is OWN_ANCHOR
+    assert plan(TEN, 10, supply, share=0.01).start.kind is REMOTE_COPY
 
 
 @pytest.mark.parametrize("own", [has(9), has(9, [1], range(2, 10))], ids=["copy", "and anchor"])
 def test_a_step_does_not_read_the_whole_history(own):
-    records = iter(TEN)
-    plan(records, 10, Supply(own, [ALL]))
-    assert len(list(records)) >= 7
+    read = set()
+    planner.plan(lambda version: read.add(version) or TEN[-version], 10, 10, Supply(own, [ALL]))
+    assert read <= {8, 9, 10}
 
 
 def test_the_plan_is_as_good_as_a_search_of_every_route():
@@ -87,8 +94,8 @@ def test_the_plan_is_as_good_as_a_search_of_every_route():
             for start in versions:
                 costs[kind, start, start] = cost = download
                 for step in records[start:]:
-                    is_held = has_patch(own, step.version)
-                    if not step.patch or not (is_held or has_patch(other, step.version)):
+                    is_held = own.has(Part(PATCH, step.version))
+                    if not step.patch or not (is_held or other.has(Part(PATCH, step.version))):
                         break
                     cost += 0 if is_held else step.patch.stored_size
                     costs[kind, start, step.version] = cost
@@ -98,5 +105,6 @@ def test_the_plan_is_as_good_as_a_search_of_every_route():
         assert bool(route) == (newest >= lowest)
         if route:
             cheapest = min(cost for (_, _, target), cost in costs.items() if target == newest)
-            assert costs[route.source, route.start.version, newest] == cheapest
-            assert list(route.steps) == records[route.start.version : newest]
+            assert costs[*route.start, newest] == cheapest
+            versions = range(route.start.version + 1, newest + 1)
+            assert list(route.steps) == [Part(PATCH, version) for version in versions]

@@ -66,6 +66,24 @@ def own_addresses(host: str, port: int, peer_id: str) -> list[str]:
     return [f"/ip{ip.version}/{ip}/tcp/{port}/p2p/{peer_id}" for ip in ips[:MAX_OWN_ADDRESSES]]
 
 
+def place_of(host: str, port: int) -> str:
+    """An address to advertise, less its peer id."""
+    kind = next((kind for kind in ("ip4", "ip6", "dns") if _is_host(kind, host)), None)
+    is_bad_ip = kind == "dns" and host.replace(".", "").isdigit()
+    if (
+        not kind
+        or is_bad_ip
+        or len(host) > 253
+        or (kind != "dns" and ip_address(host).is_unspecified)
+    ):
+        raise UsageError(
+            f"Others cannot dial {host[:80]!r}. Give --advertise this host's public IP or name."
+        )
+    if not 0 < port < 65536:
+        raise UsageError(f"Port {port} is outside 1 to 65535. Give --advertise the mapped port.")
+    return f"/{kind}/{host}/tcp/{port}"
+
+
 def _is_host(kind: str, host: str) -> bool:
     if kind.startswith("dns"):
         return HOST_NAME.fullmatch(host) is not None

@@ -9,10 +9,6 @@ from pulsenet_daemon.transport import LinkError
 log = logging.getLogger(__name__)
 
 
-class BreachError(LinkError):
-    """The peer sent what no sound implementation sends."""
-
-
 @contextmanager
 def contained(peer: str) -> Iterator[None]:
     """Swallow any failure. One that is not the network's is a bug, and gets its traceback."""

@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 from weakref import WeakValueDictionary
@@ -33,19 +33,33 @@ ACCEPT_PAUSE_SECONDS = 0.1
 
 @asynccontextmanager
 async def open_transport(
-    identity_seed: bytes, listener: socket.socket, topic: str, handler: Handler[Any]
+    identity_seed: bytes,
+    listener: socket.socket,
+    topic: str,
+    handler: Handler[Any],
+    advertised: Sequence[str] = (),
 ) -> AsyncIterator[Transport]:
-    """Run a host on a socket from `listen`. Leaving closes the socket and every connection."""
+    """Run a host on a socket from `listen`. Leaving closes the socket and every connection.
+
+    Any `advertised` places, from `place_of`, are its addresses in place of its own.
+    """
     with trio.socket.from_stdlib_socket(listener) as accepting:
         async with trio.open_nursery() as nursery:
             host = Host(identity_seed, trio.SocketListener(accepting), topic, handler, nursery)
+            host.advertised = advertised
             try:
                 yield host
             finally:
                 nursery.cancel_scope.cancel()
 
 
+def peer_id_of(identity_seed: bytes) -> str:
+    return str(ID.from_pubkey(ed25519.create_new_key_pair(identity_seed).public_key))
+
+
 class Host:
+    advertised: Sequence[str] = ()
+
     def __init__(
         self,
         identity_seed: bytes,
@@ -55,7 +69,7 @@ class Host:
         nursery: trio.Nursery,
     ) -> None:
         identity = ed25519.create_new_key_pair(identity_seed)
-        self.peer_id = str(ID.from_pubkey(identity.public_key))
+        self.peer_id = peer_id_of(identity_seed)
         self._ip, self._port = listener.socket.getsockname()[:2]
         self._handler = handler
         self._nursery = nursery
@@ -70,7 +84,8 @@ class Host:
 
     @property
     def addresses(self) -> list[str]:
-        return own_addresses(self._ip, self._port, self.peer_id)
+        chosen = [f"{place}/p2p/{self.peer_id}" for place in self.advertised]
+        return chosen or own_addresses(self._ip, self._port, self.peer_id)
 
     @property
     def bytes_sent(self) -> int:

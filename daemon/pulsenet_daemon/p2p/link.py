@@ -7,11 +7,18 @@ from contextlib import contextmanager
 import trio
 
 from pulsenet_daemon.p2p import gossip, multistream
-from pulsenet_daemon.p2p.faults import BreachError, contained
+from pulsenet_daemon.p2p.faults import contained
 from pulsenet_daemon.p2p.noise import Session
 from pulsenet_daemon.p2p.pipe import MessageStream
 from pulsenet_daemon.p2p.yamux import MAX_STREAMS, MuxedStream, Muxer
-from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, LinkError, Stream
+from pulsenet_daemon.transport import (
+    FETCH_PROTOCOL,
+    STATUS_PROTOCOL,
+    BreachError,
+    LinkError,
+    Pace,
+    Stream,
+)
 
 PROTOCOLS = (STATUS_PROTOCOL, FETCH_PROTOCOL, gossip.PROTOCOL)
 FETCH_WINDOW_BYTES = 8 << 20  # Only on fetch streams that we open: they carry what we asked for.
@@ -25,9 +32,9 @@ class LinkStream(MessageStream):
         super().__init__(muxed)
         self._muxed = muxed
 
-    async def send(self, message: bytes) -> None:
+    async def send(self, message: bytes, pace: Pace | None = None) -> None:
         with _closed_on_failure(self._muxed):
-            await super().send(message)
+            await super().send(message, pace)
 
     async def receive(self, limit: int, patience: float = math.inf) -> bytes:
         with _closed_on_failure(self._muxed):
@@ -47,6 +54,10 @@ class PeerLink:
         self._gossip = topic_gossip
         self._scope = trio.CancelScope()
         self._offer, self._offered = trio.open_memory_channel[tuple[str, Stream]](MAX_STREAMS)
+
+    @property
+    def round_trip(self) -> float:
+        return self.muxer.round_trip
 
     async def open(self, protocol: str) -> Stream:
         with trio.move_on_after(OPEN_SECONDS):
@@ -75,7 +86,8 @@ class PeerLink:
                     nursery.start_soon(self._take_stream, muxed)
 
                 nursery.start_soon(self._close_after, lambda: self.muxer.read(on_stream))
-                for job in (self.muxer.write, self.muxer.keep_alive, self._tell_gossip, attend):
+                muxer = self.muxer
+                for job in muxer.write, muxer.keep_alive, muxer.measure, self._tell_gossip, attend:
                     nursery.start_soon(self._close_after, job)
 
     async def _close_after(self, job: Callable[[], Awaitable[None]]) -> None:

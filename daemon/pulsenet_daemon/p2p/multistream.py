@@ -2,9 +2,8 @@
 
 from collections.abc import Collection
 
-from pulsenet_daemon.p2p.faults import BreachError
 from pulsenet_daemon.p2p.pipe import Pipe, delimit, read_delimited
-from pulsenet_daemon.transport import LinkError
+from pulsenet_daemon.transport import BreachError, LinkError
 
 HEADER = "/multistream/1.0.0"
 REFUSAL = "na"

@@ -12,10 +12,9 @@ from libp2p.security.noise.io import MAX_PLAINTEXT_LENGTH
 from libp2p.security.noise.transport import PROTOCOL_ID, Transport
 
 from pulsenet_daemon.p2p import multistream
-from pulsenet_daemon.p2p.faults import BreachError
 from pulsenet_daemon.p2p.pipe import ByteQueue, Bytes
 from pulsenet_daemon.p2p.tcp import Wire
-from pulsenet_daemon.transport import LinkError
+from pulsenet_daemon.transport import BreachError, LinkError
 
 LENGTH_BYTES = 2
 
@@ -77,7 +76,9 @@ class Noise:
         except LinkError:
             raise
         except PeerIDMismatchesPubkey:
-            raise LinkError("another peer answered") from None
+            raise LinkError(
+                "another peer answered, so the address may be for another channel"
+            ) from None
         except Exception:  # libp2p lets out whatever its parsers and ciphers raise.
             raise BreachError("the Noise handshake failed") from None
         return Session(wire, handshake)

@@ -7,8 +7,7 @@ from typing import Protocol
 import trio
 from libp2p.utils.varint import encode_uvarint
 
-from pulsenet_daemon.p2p.faults import BreachError
-from pulsenet_daemon.transport import LinkError
+from pulsenet_daemon.transport import BreachError, LinkError, Pace
 
 MAX_MESSAGE_BYTES = 16 << 20
 LENGTH_BYTES = 4
@@ -67,11 +66,15 @@ class MessageStream:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
 
-    async def send(self, message: bytes) -> None:
+    async def send(self, message: bytes, pace: Pace | None = None) -> None:
         if len(message) > MAX_MESSAGE_BYTES:
             raise LinkError(f"a message of {len(message)} bytes is too long to send")
         await trio.lowlevel.checkpoint()
-        await self._pipe.write(len(message).to_bytes(LENGTH_BYTES), message)
+        length, unsent = len(message).to_bytes(LENGTH_BYTES), memoryview(message)
+        while length or unsent:
+            size = await pace(len(unsent)) if pace else len(unsent)
+            await self._pipe.write(length, unsent[:size])
+            length, unsent = b"", unsent[size:]
 
     async def receive(self, limit: int, patience: float = math.inf) -> bytes:
         await trio.lowlevel.checkpoint()

@@ -8,14 +8,14 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Callable
+from itertools import count
 
 import trio
 from trio.lowlevel import ParkingLot
 
-from pulsenet_daemon.p2p.faults import BreachError
 from pulsenet_daemon.p2p.noise import Session
 from pulsenet_daemon.p2p.pipe import ByteQueue, Bytes
-from pulsenet_daemon.transport import LinkError
+from pulsenet_daemon.transport import BreachError, LinkError
 
 PROTOCOL = "/yamux/1.0.0"
 HEADER = struct.Struct("!BBHII")  # Version, type, flags, stream id, length.
@@ -29,6 +29,8 @@ TURN_SECONDS = 0.02
 MAX_OUTBOX_BYTES = (2 * MAX_STREAMS + 1) * MAX_TURN_BYTES
 QUIET_SECONDS = 10
 PING_SECONDS = 20
+UNMEASURED_SECONDS = 0.1
+MEASURING_PAUSES = 0.05, 30  # The first, and the longest.
 
 
 class MuxedStream:
@@ -91,7 +93,7 @@ class MuxedStream:
 
 
 class Muxer:
-    """Run `read`, `write` and `keep_alive` side by side, and `close` when any of them ends."""
+    """Run `read`, `write`, `keep_alive` and `measure` together, and `close` when one ends."""
 
     def __init__(self, session: Session) -> None:
         self.closed = False
@@ -105,6 +107,12 @@ class Muxer:
         self._turn_bytes = MIN_TURN_BYTES
         self._heard = ParkingLot()
         self._heard_at = trio.current_time()
+        self._shortest_trip: float | None = None
+        self._timed_ping = 0, 0.0  # Its number, and when it left.
+
+    @property
+    def round_trip(self) -> float:
+        return UNMEASURED_SECONDS if self._shortest_trip is None else self._shortest_trip
 
     def open(self) -> MuxedStream:
         if self.closed or self._next_id >> 32:
@@ -153,6 +161,15 @@ class Muxer:
             if is_quiet and not await self.answers(PING_SECONDS):
                 raise LinkError("the peer stopped answering")
 
+    async def measure(self) -> None:
+        """Time pings. The kernel's figure would end at a proxy, such as a port mapping's."""
+        pause, longest = MEASURING_PAUSES
+        for number in count(1):
+            self._timed_ping = number, trio.current_time()
+            self.send(PING, SYN, 0, number)
+            await trio.sleep(pause)
+            pause = min(2 * pause, longest)
+
     async def write(self) -> None:
         while True:
             while not self._outbox:
@@ -182,6 +199,9 @@ class Muxer:
             if kind == PING:
                 if flags & SYN:
                     self.send(PING, ACK, 0, length)
+                elif length and length == self._timed_ping[0]:
+                    trip = trio.current_time() - self._timed_ping[1]
+                    self._shortest_trip = min(trip, self._shortest_trip or math.inf)
                 continue
             if flags & SYN and (opened := self._accept(stream_id)):
                 on_stream(opened)

@@ -1,0 +1,52 @@
+"""Rates and durations, as people type them."""
+
+import re
+
+from pulsenet._errors import UsageError
+
+_LEAST_RATE = 10_000  # Bytes a second. Below it, neighbours would take a reply to have stalled.
+_LONGEST_SECONDS = 100 * 365 * 86_400
+
+_NUMBER = r"(\d{1,15}(?:\.\d{1,9})?|\.\d{1,9})"
+_RATE = re.compile(
+    rf"{_NUMBER}\s*(?:((?i:[kmgt]))(i?))?(?:(B|(?i:bytes?))|(b|(?i:bits?)))(?:/s|ps)?", re.ASCII
+)
+_SPAN = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*", re.ASCII)
+_SECONDS = {
+    name: seconds
+    for seconds, names in {
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86_400: "d day days",
+        7 * 86_400: "w week weeks",
+        365 * 86_400: "y year years",
+    }.items()
+    for name in names.split()
+}
+
+
+def parse_rate(option: str, text: str) -> float:
+    """In bytes a second. A unit is required, since bits and bytes are equally likely."""
+    if not (match := _RATE.fullmatch(text.strip())):
+        raise UsageError(
+            f"{option} takes a rate in bits or bytes, such as 200Mbit or 25MB/s, not {text[:80]!r}."
+        )
+    number, prefix, is_binary, _, in_bits = match.groups()
+    power = " kmgt".index((prefix or " ").lower())
+    rate: float = float(number) * (1024 if is_binary else 1000) ** power / (8 if in_bits else 1)
+    if rate < _LEAST_RATE:
+        raise UsageError(f"{option} must be at least 10 kB/s, which {text!r} is not. Raise it.")
+    return rate
+
+
+def parse_duration(option: str, text: str) -> int:
+    """In seconds. Parts add up, as in `1h30m`."""
+    spelled = text.strip().lower()
+    spans = _SPAN.findall(spelled) if len(spelled) < 80 and not _SPAN.sub("", spelled) else []
+    if not spans or not all(unit in _SECONDS for _, unit in spans):
+        raise UsageError(f"{option} takes a duration, such as 30d, 12h or 90m, not {text[:80]!r}.")
+    seconds = round(sum(float(number) * _SECONDS[unit] for number, unit in spans))
+    if not 1 <= seconds <= _LONGEST_SECONDS:
+        raise UsageError(f"{option} must be from a second to 100 years, which {text!r} is not.")
+    return seconds

@@ -1,0 +1,81 @@
+"""Both ends prove membership before anything else. The dialler goes first.
+
+So a stranger who connects learns nothing but that it was refused.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._format import messages
+from pulsenet._format.invitation import Invitation
+from pulsenet._format.wire import GREETING_BYTES, Hello, Refusal
+from pulsenet._rules import linking
+from pulsenet_daemon.mesh.book import Book
+from pulsenet_daemon.mesh.neighbours import Admitted, Neighbours
+from pulsenet_daemon.mesh.standing import Standing
+from pulsenet_daemon.transport import LinkError, Stream
+
+
+class Door:
+    def __init__(
+        self,
+        standing: Standing,
+        neighbours: Neighbours,
+        book: Book,
+        hello: Callable[[bytes], Hello],  # Given the proof.
+    ) -> None:
+        self._standing, self._neighbours, self._book = standing, neighbours, book
+        self._membership, self._hello = standing.membership, hello
+
+    async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
+        own = messages.encode(self._hello(self._membership.prove(own_id, peer_id)))
+        if dialled:
+            await stream.send(own)
+        try:
+            hello = await self._hear(stream, dialled)
+            invited = self._membership.check(hello.invitation, hello.proof, peer_id, own_id)
+        except NewerFormatError as error:
+            await _send(stream, Refusal("It runs an older pulsenet, and must be upgraded."))
+            raise LinkError(str(error)) from error
+        except BadDataError as error:
+            await _send(stream, Refusal("The ticket is for another channel. Get one for this."))
+            raise LinkError(f"it is no member of this channel: {error}") from error
+        if refusal := self._objection(peer_id, hello, invited):
+            await _send(stream, refusal)
+            raise LinkError(f"this node refused it: {refusal.reason}")
+        if not dialled:
+            await stream.send(own)
+        return Admitted(hello, invited, dialled)
+
+    async def _hear(self, stream: Stream, dialled: bool) -> Hello:
+        encoded = await stream.receive(GREETING_BYTES)
+        greeting: Hello | Refusal = messages.decode_any(encoded, Hello | Refusal, "The greeting")
+        if isinstance(greeting, Hello):
+            return greeting
+        if dialled:  # Otherwise anybody could be speaking.
+            self._book.hear(greeting.contacts)
+            with suppress(BadDataError):
+                await self._standing.learn([greeting.revocation] if greeting.revocation else [])
+        raise LinkError(f"it refused this node: {greeting.reason}")
+
+    def _objection(self, peer_id: str, hello: Hello, invited: Invitation) -> Refusal | None:
+        if fault := self._standing.fault_of(invited, time.time()):
+            return Refusal(fault, revocation=self._standing.revocations.ending(invited))
+        if self._standing.is_revoked:
+            return Refusal("It is no longer a member.")
+        if self._neighbours.offence_of(peer_id):
+            return Refusal("It was sent bad data lately. Run `pulsenet verify`.")
+        others = [each for each in self._neighbours.linked() if each.id != peer_id]
+        alike = sum(each.invitation.key == invited.key for each in others)
+        if len(others) >= linking.MOST or alike >= linking.MOST_FOR_ONE_INVITATION:
+            return Refusal(
+                "It has no room for another link. Add a host with `join --role relay`.",
+                contacts=self._book.recommend(peer_id, hello.addresses),
+            )
+        return None
+
+
+async def _send(stream: Stream, refusal: Refusal) -> None:
+    await stream.send(messages.encode(refusal))

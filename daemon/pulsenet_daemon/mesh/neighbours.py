@@ -1,0 +1,148 @@
+"""The peers that this node is linked to, and what each has said of itself."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import trio
+
+from pulsenet._format import messages
+from pulsenet._format.holdings import Holdings, Part
+from pulsenet._format.invitation import TRAINER, Invitation
+from pulsenet._format.wire import Have, Hello, Member, Place, Report, Request, Wishes
+from pulsenet._rules.bitsets import bits_of
+from pulsenet._rules.tree import NEAR_SECONDS
+from pulsenet_daemon.transport import FETCH_PROTOCOL, Link, Stream
+
+log = logging.getLogger("pulsenet.network")
+
+LATELY_SECONDS = 30  # How long a lost peer still counts in the fleet, and a liar is kept out.
+PATIENCE_SECONDS = 10  # For the next byte of a reply.
+_COMING_SECONDS = 60  # Without a new piece, a neighbour's download is taken to have ended.
+_MOST_PARTS = 32
+_MOST_OFFENDERS = 1024
+
+
+class Admitted(NamedTuple):
+    hello: Hello
+    invitation: Invitation
+    was_dialled: bool
+
+
+class Neighbour:
+    def __init__(self, link: Link, admitted: Admitted) -> None:
+        self.link, self.id = link, link.peer_id
+        self.hello, self.invitation, self.was_dialled = admitted
+        self.report: Report | None = None
+        self.place: Place | None = None
+        self.wishes = Wishes()
+        self.members: dict[str, Member] = {}  # On its side of the tree.
+        self.is_watching = self.has_told_all = False
+        self.head = 0
+        self.last_seen = time.time()
+        self.conflict: str | None = None  # Why its head cannot be followed.
+        self.offence: str | None = None
+        self.scope = trio.CancelScope()  # Around all use of the link.
+        self._pieces: dict[Part, tuple[int, float]] = {}  # With when they last grew. Oldest first.
+        self._idle_streams: list[Stream] = []
+
+    @property
+    def is_linked(self) -> bool:
+        return not self.scope.cancel_called
+
+    @property
+    def is_trainer(self) -> bool:
+        return self.invitation.name == TRAINER  # Which is signed, unlike a role.
+
+    @property
+    def is_near(self) -> bool:
+        return self.link.round_trip < NEAR_SECONDS
+
+    @property
+    def is_child(self) -> bool:
+        return bool(self.place and self.place.is_child)
+
+    @property
+    def holdings(self) -> Holdings:
+        is_of_use = self.is_linked and not self.conflict
+        return self.report.holdings if self.report and is_of_use else Holdings()
+
+    @property
+    def coming(self) -> set[Part]:
+        return set(filter(self.is_fetching, self._pieces))
+
+    def is_fetching(self, part: Part) -> bool:
+        if part not in self._pieces or self.holdings.has(part):
+            return False
+        return trio.current_time() < self._pieces[part][1] + _COMING_SECONDS
+
+    def pieces(self, part: Part) -> int | None:
+        """A bitset, or None if it has never said that it is downloading the part."""
+        return self._pieces[part][0] if part in self._pieces else None
+
+    def note_pieces(self, have: Have) -> None:
+        pieces, _ = self._pieces.pop(have.part, (0, 0))
+        self._pieces[have.part] = pieces | bits_of(have.pieces), trio.current_time()
+        if len(self._pieces) > _MOST_PARTS:
+            del self._pieces[next(iter(self._pieces))]
+
+    def drop(self, offence: str | None = None) -> None:
+        if offence:
+            log.warning(
+                "Dropped %s (%s), which sent bad data: %s", self.hello.name, self.id, offence
+            )
+            self.offence = offence
+        self.scope.cancel()
+
+    async def ask(self, request: Request, limit: int) -> bytes:
+        """For a small reply, which must not queue behind pieces. The stream is used again."""
+        idle = self._idle_streams
+        stream = idle.pop() if idle else await self.link.open(FETCH_PROTOCOL)
+        try:
+            await stream.send(messages.encode(request))
+            reply = await stream.receive(limit, PATIENCE_SECONDS)
+        except BaseException:
+            await stream.aclose()
+            raise
+        idle.append(stream)
+        return reply
+
+
+class Neighbours:
+    def __init__(self) -> None:
+        self._linked: dict[str, Neighbour] = {}
+        self._offenders: dict[str, tuple[float, str]] = {}  # Oldest first.
+
+    def __iter__(self) -> Iterator[Neighbour]:
+        """Those that are linked, and have said where they are."""
+        return iter([each for each in self.linked() if each.report])
+
+    def __contains__(self, peer_id: str) -> bool:
+        return peer_id in self._linked
+
+    def linked(self) -> list[Neighbour]:
+        return [each for each in self._linked.values() if each.is_linked]
+
+    def offence_of(self, peer_id: str) -> str | None:
+        until, offence = self._offenders.get(peer_id, (0, None))
+        return offence if trio.current_time() < until else None
+
+    @contextmanager
+    def including(self, neighbour: Neighbour) -> Iterator[None]:
+        self._linked[neighbour.id] = neighbour
+        log.info("Linked to %s.", neighbour.hello.name)
+        try:
+            with neighbour.scope:
+                yield
+        finally:
+            neighbour.scope.cancel()
+            log.info("The link to %s has ended.", neighbour.hello.name)
+            del self._linked[neighbour.id]
+            if neighbour.offence:
+                until = trio.current_time() + LATELY_SECONDS
+                self._offenders.pop(neighbour.id, None)
+                self._offenders[neighbour.id] = until, neighbour.offence
+            if len(self._offenders) > _MOST_OFFENDERS:
+                del self._offenders[next(iter(self._offenders))]

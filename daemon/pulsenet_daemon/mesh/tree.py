@@ -1,0 +1,47 @@
+"""This node's place in the spanning tree, which carries the roster and wishes, and finds sites."""
+
+from pulsenet._format.wire import Place
+from pulsenet._rules.tree import Offer, choose_way, own_way
+from pulsenet_daemon.mesh.feeds import Feed, on_change
+from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
+from pulsenet_daemon.work import Changes
+
+
+class Tree:
+    def __init__(
+        self, own_id: str, is_trainer: bool, neighbours: Neighbours, changes: Changes
+    ) -> None:
+        self._own_id, self._is_trainer = own_id, is_trainer
+        self._neighbours, self._changes = neighbours, changes
+        self._way = own_way(own_id, is_trainer)
+        self.parent: Neighbour | None = None
+
+    @property
+    def reaches_trainer(self) -> bool:
+        return not self._way.lacks_trainer
+
+    @property
+    def is_gateway(self) -> bool:
+        """Whether it is this node that fetches from afar for its site."""
+        return not (self.parent and self.parent.is_near)
+
+    @property
+    def children(self) -> list[Neighbour]:
+        return [each for each in self._neighbours if each.is_child and not each.conflict]
+
+    def refresh(self) -> None:
+        if self._is_trainer:
+            return
+        usable = {n.id: n for n in self._neighbours if not (n.is_child or n.conflict)}
+        offers = (Offer(n.id, n.place.way, n.link.round_trip) for n in usable.values() if n.place)
+        way, chosen = choose_way(self._own_id, offers, self.parent.id if self.parent else None)
+        parent = usable[chosen] if chosen else None
+        if (way, parent) != (self._way, self.parent):
+            self._way, self.parent = way, parent
+            self._changes.notify()
+
+    def feed(self, neighbour: Neighbour) -> Feed:
+        def place() -> Place:
+            return Place(self._way, len(self._neighbours.linked()), neighbour is self.parent)
+
+        return on_change(place)

@@ -1,0 +1,1 @@
+"""Moving pieces between neighbours: asking for them, passing them on, and pacing the uplink."""

@@ -1,0 +1,159 @@
+"""Get a download's pieces from all neighbours at once, and tell them of each that comes."""
+
+from collections import deque
+from collections.abc import Callable
+
+import trio
+
+from pulsenet._format.wire import PIECES_PER_MESSAGE, Have
+from pulsenet._rules import picking
+from pulsenet._rules.bitsets import numbers_in
+from pulsenet._rules.picking import Provider
+from pulsenet_daemon.mesh.feeds import Feed, batches
+from pulsenet_daemon.mesh.neighbours import PATIENCE_SECONDS, Neighbour, Neighbours
+from pulsenet_daemon.mesh.tree import Tree
+from pulsenet_daemon.swarm.lanes import Lane, Meter
+from pulsenet_daemon.swarm.transfer import Transfer
+from pulsenet_daemon.work import Changes
+
+_MOST_BYTES = 64 << 20  # Under way from all neighbours together.
+_MOST_SHOWN = 16  # Ended downloads stay a while, since their last pieces are still news.
+_GLANCE_SECONDS = 0.25
+_UNHELPED_SECONDS = 1  # How long to spare a link when no neighbour is even downloading the part.
+
+
+class Swarm:
+    def __init__(self, neighbours: Neighbours, tree: Tree, changes: Changes) -> None:
+        self._neighbours, self._tree = neighbours, tree
+        self.changes = changes.branch()
+        self._lanes: dict[Neighbour, dict[bool, Lane]] = {}  # By whether they are for bulk.
+        self._shown: deque[Transfer] = deque(maxlen=_MOST_SHOWN)
+
+    async def attend(self, neighbour: Neighbour) -> None:
+        lanes = {is_bulk: Lane(neighbour, is_bulk, self.changes) for is_bulk in (False, True)}
+        self._lanes[neighbour] = lanes
+        try:
+            async with trio.open_nursery() as nursery:
+                for lane in lanes.values():
+                    nursery.start_soon(lane.run)
+        finally:
+            del self._lanes[neighbour]
+
+    async def get(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
+        """Ends when it is whole, or when nobody has the rest and nobody seems about to."""
+        if not transfer.is_prelude:
+            ended = (each for each in self._shown if each.is_over)
+            if len(self._shown) == _MOST_SHOWN and (oldest := next(ended, None)):
+                self._shown.remove(oldest)
+            self._shown.append(transfer)
+            self.changes.notify()
+        try:
+            await self._drive(transfer, on_progress)
+        finally:
+            transfer.is_over = True
+
+    def feed(self, neighbour: Neighbour) -> Feed:
+        """All hear that a download has begun. Only those who begin it too hear of each piece."""
+        told: dict[Transfer, int] = {}
+        while True:
+            told = {each: pieces for each, pieces in told.items() if each in self._shown}
+            news: list[Have] = []
+            for transfer in () if neighbour.is_trainer else self._shown:
+                theirs, is_new = neighbour.pieces(transfer.part), transfer not in told
+                if neighbour.holdings.has(transfer.part) or (is_new and transfer.is_over):
+                    continue
+                untold = 0 if theirs is None else transfer.have & ~theirs & ~told.get(transfer, 0)
+                told[transfer] = told.get(transfer, 0) | untold
+                if untold or is_new:
+                    lists = batches(numbers_in(untold), PIECES_PER_MESSAGE) or [()]
+                    news += (Have(transfer.part, pieces) for pieces in lists)
+            yield news
+
+    async def _drive(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
+        spares, was_offered = not transfer.is_prelude, False
+        while transfer.wanted:
+            changed = self.changes.upcoming
+            if transfer.error:
+                raise transfer.error
+            providers = self._providers(transfer, spares)
+            self._ask(transfer, providers)
+            if transfer.is_awaited:
+                on_progress()
+
+            is_offered = any(provider.offer for provider in providers.values())
+            if is_offered and not was_offered:
+                transfer.stirred_at = trio.current_time()
+            was_offered = is_offered
+            is_helped = any(each.is_fetching(transfer.part) for each in self._neighbours)
+            patience = picking.patience(transfer.largest) if is_helped else _UNHELPED_SECONDS
+            quiet = trio.current_time() - transfer.stirred_at
+            if not (is_offered or transfer.is_awaited):
+                if not is_helped or quiet > patience + PATIENCE_SECONDS:
+                    return
+            elif quiet > patience and spares:
+                spares = False
+                continue
+            elif quiet > patience and not transfer.is_awaited:
+                for lane in providers:  # Stale speeds can have each neighbour defer to another.
+                    lane.meter = Meter()
+            with trio.move_on_after(_GLANCE_SECONDS):
+                await changed.wait()
+
+    def _providers(self, transfer: Transfer, spares: bool) -> dict[Lane, Provider]:
+        neighbours = [
+            each for each in self._neighbours if each in self._lanes and not each.conflict
+        ]
+        is_gateway = self._tree.is_gateway
+        # Pieces that the trainer gave to others come back only through a neighbour that is not
+        # itself fed by this node.
+        has_other_ways = any(
+            not (each.is_trainer or each.is_child or (is_gateway and each.is_near))
+            for each in neighbours
+        )
+        providers = {}
+        for neighbour in neighbours:
+            if offer := transfer.offer_of(neighbour):
+                lane = self._lanes[neighbour][transfer.part.is_bulk and not transfer.is_prelude]
+                is_precious = not self._is_in_reach(neighbour) or (
+                    neighbour.is_trainer and has_other_ways
+                )
+                reply_bytes, reply_seconds = lane.slowest_reply()
+                providers[lane] = Provider(
+                    offer=offer,
+                    asked=transfer.asked[neighbour],
+                    is_near=neighbour.is_near,
+                    is_trainer=neighbour.is_trainer,
+                    is_spared=spares and is_precious,
+                    rate=lane.meter.rate,
+                    reply_bytes=reply_bytes,
+                    reply_seconds=reply_seconds,
+                )
+        return providers
+
+    def _is_in_reach(self, neighbour: Neighbour) -> bool:
+        """One host fetches from afar for a whole site."""
+        return neighbour.is_near or self._tree.is_gateway
+
+    def _ask(self, transfer: Transfer, providers: dict[Lane, Provider]) -> None:
+        everyone = providers.values()
+        room = _MOST_BYTES - sum(
+            x.bytes_due for each in self._lanes.values() for x in each.values()
+        )
+        room += 0 if transfer.part.is_bulk else _MOST_BYTES // 4  # Bulk cannot crowd a patch out.
+        for lane in sorted(providers, key=lambda lane: (lane.bytes_due, -(lane.meter.rate or 0))):
+            if not lane.has_room:
+                continue
+            provider = providers[lane]
+            pieces = picking.askable(provider, everyone)
+            while pieces and lane.has_room and room > 0:
+                piece = picking.rarest(pieces, everyone)
+                lane.ask(transfer, piece)
+                provider.asked |= 1 << piece
+                pieces &= ~(1 << piece)
+                room -= transfer.sizes[piece]
+            may_choose = provider.is_trainer and provider.is_spared and not transfer.is_all_sent
+            if may_choose and self._is_in_reach(lane.neighbour):
+                among = picking.unspread(provider, everyone)
+                while transfer.unnamed < among.bit_count() and lane.has_room and room > 0:
+                    lane.ask_for_unsent(transfer, among)
+                    room -= transfer.mean

@@ -1,0 +1,83 @@
+"""Answer neighbours' requests in turn, and hand out the pieces that nobody has first."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
+
+import trio
+
+from pulsenet._errors import PulsenetError
+from pulsenet._format import limits, messages, wire
+from pulsenet._format.holdings import PATCH, Part
+from pulsenet._rules.bitsets import lowest
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.mesh.neighbours import Neighbour
+from pulsenet_daemon.swarm.answers import Answers
+from pulsenet_daemon.swarm.uplink import Uplink
+from pulsenet_daemon.transport import LinkError, Stream
+
+_THREADS = 4  # For bulk, and as many for the rest.
+_BULK_REPLIES = 24  # At once. Each holds a segment in memory until its reader has taken it.
+_SENT_SECONDS = 30  # Whoever got a piece longer ago may be gone.
+_MOST_PARTS = 64
+
+Turns = defaultdict[bool, trio.StrictFIFOLock]  # One neighbour's, by whether they are for bulk.
+
+
+class Sent:
+    """The pieces that have lately been handed out."""
+
+    def __init__(self) -> None:
+        self._parts: dict[tuple[Part, bool], tuple[int, float]] = {}  # Oldest first.
+
+    def claim(self, request: wire.GetUnsent, is_near: bool) -> int | None:
+        """The node's own site gets a copy of its own, rather than wait for one from afar."""
+        key, now = (request.part, is_near), trio.current_time()
+        sent, when = self._parts.get(key, (0, now))
+        sent = sent if now < when + _SENT_SECONDS else 0
+        if not (unsent := int.from_bytes(request.among, "little") << request.first & ~sent):
+            return None
+        self._parts.pop(key, None)
+        self._parts[key] = sent | 1 << lowest(unsent), now
+        if len(self._parts) > _MOST_PARTS:
+            del self._parts[next(iter(self._parts))]
+        return lowest(unsent)
+
+
+class Server:
+    def __init__(self, replica: Replica, max_upload: float | None) -> None:
+        self._answers, self._uplink, self._sent = Answers(replica), Uplink(max_upload), Sent()
+        self._threads = {is_bulk: trio.CapacityLimiter(_THREADS) for is_bulk in (False, True)}
+        self._bulk_room = trio.Semaphore(_BULK_REPLIES)
+
+    async def serve(self, neighbour: Neighbour, stream: Stream, turns: Turns) -> None:
+        """However many streams a neighbour opens, it has one reply of each kind at a time."""
+        with suppress(LinkError):  # A neighbour closes a stream to take back its requests.
+            while True:
+                request = _decoded(await stream.receive(limits.REQUEST_BYTES))
+                part = getattr(request, "part", None)
+                is_bulk = part.is_bulk if part else isinstance(request, wire.GetSegment)
+                is_bulk &= not isinstance(request, wire.GetChunkList)
+                async with turns[is_bulk], self._bulk_room if is_bulk else nullcontext():
+                    reply = await trio.to_thread.run_sync(
+                        self._job(neighbour, request), limiter=self._threads[is_bulk]
+                    )
+                    is_patch = part is not None and part.kind == PATCH
+                    await stream.send(reply, self._uplink.pace(is_patch, is_bulk))
+
+    def _job(self, neighbour: Neighbour, request: wire.Request | None) -> Callable[[], bytes]:
+        if isinstance(request, wire.GetUnsent):
+            if (piece := self._sent.claim(request, neighbour.is_near)) is not None:
+                return partial(self._answers.numbered, request.part, request.root, piece)
+        elif request:
+            return partial(self._answers.named, request)
+        return lambda: wire.NOT_HELD
+
+
+def _decoded(encoded: bytes) -> wire.Request | None:
+    """A request that makes no sense here may be from a later release, so it is only declined."""
+    with suppress(PulsenetError):
+        request: wire.Request = messages.decode_any(encoded, wire.Request, "A request")
+        return request
+    return None

@@ -1,0 +1,120 @@
+"""Merged patches are made on request: a wish goes up the tree, and the patch comes back down it."""
+
+import logging
+import time
+from functools import partial
+
+import trio
+
+from pulsenet._checkpoint.parallel import unwatched
+from pulsenet._errors import PulsenetError
+from pulsenet._format.holdings import Span
+from pulsenet._format.merge import BASE_VERSION
+from pulsenet._format.wire import MOST_WISHES, Wish, Wishes
+from pulsenet._rules.wishing import Hope, granted
+from pulsenet._store.merging import merge
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.mesh.feeds import Feed, on_change
+from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
+from pulsenet_daemon.mesh.tree import Tree
+from pulsenet_daemon.swarm.downloads import Downloads
+from pulsenet_daemon.work import Activity, Backoff, Changes, explained
+
+log = logging.getLogger("pulsenet.node")
+
+
+class Wishing:
+    def __init__(
+        self,
+        replica: Replica,
+        downloads: Downloads,
+        neighbours: Neighbours,
+        tree: Tree,
+        changes: Changes,
+    ) -> None:
+        self._replica, self._downloads = replica, downloads
+        self._neighbours, self._tree, self._changes = neighbours, tree, changes
+        self._own: list[Wish] = []
+        self._failed: set[Wish] = set()  # Only on the trainer.
+
+    async def wait_for(self, hope: Hope) -> None:
+        """Until a neighbour has the patch, or it is not to be expected."""
+
+        def is_settled() -> bool:
+            is_vain = not (self._tree.parent and self._tree.reaches_trainer)
+            return is_vain or hope.wish in self._declined or bool(self._on_offer(hope.wish))
+
+        self._own.append(hope.wish)
+        self._changes.notify()
+        try:
+            with trio.move_on_after(hope.seconds):
+                await self._changes.until(is_settled)
+        finally:
+            self._own.remove(hope.wish)
+            self._changes.notify()
+
+    def feed(self, neighbour: Neighbour) -> Feed:
+        def wishes() -> Wishes:
+            if neighbour is self._tree.parent:
+                unmet = (wish for wish in self._unheld(self._own) if not self._on_offer(wish))
+                return Wishes(made=tuple(unmet)[:MOST_WISHES])
+            return Wishes(declined=tuple(w for w in neighbour.wishes.made if w in self._declined))
+
+        return on_change(wishes, Wishes())
+
+    async def carry(self) -> None:
+        """On a peer: fetch what its children wish for, so that they can have it from here."""
+        backoff = Backoff(first=1, longest=30)
+        while True:
+            changed = self._changes.upcoming
+            for span in filter(None, map(self._on_offer, self._unheld([]))):
+                try:
+                    with explained():
+                        await self._downloads.blobs([span.part], unwatched)
+                except PulsenetError as error:
+                    log.warning("Cannot pass on a merged patch: %s", error)
+                if self._replica.holdings.has(span.part):
+                    backoff.reset()
+                else:
+                    await trio.sleep(backoff.next_pause())
+            await changed.wait()
+
+    async def grant(self, secret: bytes) -> None:
+        """On the trainer."""
+        while True:
+            changed, copy = self._changes.upcoming, self._replica.current
+            wishes = self._unheld(self._standing_wishes())
+            self._failed.intersection_update(wishes)
+            due = (w for w in wishes if copy and w.base < w.least <= copy.record.version)
+            if not copy or not (wish := next((w for w in due if w not in self._failed), None)):
+                await changed.wait()
+                continue
+            began = time.monotonic()
+            try:
+                with explained():
+                    work = partial(merge, self._replica.store, secret, wish.base, copy)
+                    await Activity().run("Merging", work)
+                log.info("Merged versions %d to %d into one patch.", wish.base, copy.record.version)
+            except PulsenetError as error:
+                log.info("No merged patch from version %d can be made: %s", wish.base, error)
+            if not granted(wish, self._replica.holdings.merged):
+                self._failed.add(wish)
+            self._changes.notify()
+            await trio.sleep(time.monotonic() - began)  # Publishing needs the cores more.
+
+    @property
+    def _declined(self) -> set[Wish]:
+        return set(self._tree.parent.wishes.declined) if self._tree.parent else self._failed
+
+    def _standing_wishes(self) -> list[Wish]:
+        """Once the first anchor is no longer offered, a seeded host needs a patch from it."""
+        oldest = min(self._replica.holdings.anchors, default=BASE_VERSION)
+        return [Wish(BASE_VERSION, oldest)] if oldest > BASE_VERSION else []
+
+    def _unheld(self, own: list[Wish]) -> list[Wish]:
+        wishes = {*own, *(wish for child in self._tree.children for wish in child.wishes.made)}
+        return sorted(wish for wish in wishes if not granted(wish, self._replica.holdings.merged))
+
+    def _on_offer(self, wish: Wish) -> Span | None:
+        holdings = self._replica.holdings, *(each.holdings for each in self._neighbours)
+        return granted(wish, (span for each in holdings for span in each.merged))

@@ -1,0 +1,63 @@
+"""A user's own copy of a model, as a source of whichever segments match. It is only ever read."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from pulsenet._checkpoint.folder import Folder
+from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
+from pulsenet._checkpoint.selection import select
+from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format.manifest import Manifest
+
+log = logging.getLogger("pulsenet.store")
+
+
+def seed_files(path: Path) -> dict[str, Path]:
+    """A checkpoint's files, whole or not. A model's folder in the Hub cache means its `main`."""
+    if (main := path / "refs" / "main").is_file():
+        path = path / "snapshots" / Path(main.read_text(errors="replace").strip()).name
+    return select(path, whole=False).files
+
+
+class Seed:
+    def __init__(self, path: Path, on_progress: OnProgress) -> None:
+        files = _readable(seed_files(path))
+        if not files:
+            raise PulsenetError(f"No file of {path} can be read.")
+        hashes: list[bytes] = []
+        with open_all(files) as descriptors:
+            source = Source(descriptors)
+            segments = source.layout.segments
+            for_each(
+                segments,
+                lambda s: source.read_hashed(s, scratch(s.size)),
+                on_progress,
+                hashes.append,
+            )
+        name, file = next(iter(files.items()))
+        self.manifest = Manifest(source.layout, b"".join(hashes))
+        self._folder = Folder(file.parents[name.count("/")], self.manifest)
+        self.hashes = set(hashes)
+
+    def read(self, segment_hash: bytes, buffer: memoryview) -> bool:
+        """False if it lacks the segment, or has changed since it was hashed."""
+        if segment_hash in self.hashes and (segment := self.manifest.find(segment_hash)):
+            try:
+                return bool(self._folder.read_checked(segment, buffer))
+            except (BadDataError, PermissionError):
+                self.hashes.discard(segment_hash)
+        return False
+
+
+def _readable(files: Mapping[str, Path]) -> dict[str, Path]:
+    found = {}
+    for name, path in files.items():
+        try:
+            with open_all({name: path}) as descriptors:
+                Source(descriptors)
+            found[name] = path
+        except (PulsenetError, OSError) as error:
+            log.warning("A file of the seed is passed over: %s", error)
+    return found

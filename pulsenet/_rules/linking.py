@@ -1,0 +1,50 @@
+"""How many neighbours a node seeks, and which it lets go.
+
+Every host's first link is to the trainer. So a node with many links does not close any: those who
+dialled it leave, if they have other ways, and a host that has none can always stay.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+WANTED = 5
+CROWD = 10
+MOST = 120  # Under the transport's limit, so that a member who is turned away can be told why.
+MOST_FOR_ONE_INVITATION = 112
+
+_CHOSEN_WANTED = 2  # Links that it dialled itself, so that newcomers alone cannot surround it.
+_CLOSE_WANTED = 3
+_WAYS_KEPT = 3
+_LIKE_WAYS_KEPT = 2
+
+
+class Tie(NamedTuple):
+    """A link, or a dial that is under way."""
+
+    was_dialled: bool = True
+    links: int = 0  # Of the node at the other end.
+    is_child: bool = False
+    is_near: bool = False
+    is_close: bool = False  # By its address.
+
+
+def seeks_any(ties: Sequence[Tie]) -> bool:
+    roomy = sum(tie.links <= CROWD for tie in ties)
+    chosen = sum(tie.was_dialled for tie in ties)
+    return len(ties) < CROWD and (roomy < WANTED or chosen < _CHOSEN_WANTED)
+
+
+def seeks_close(ties: Sequence[Tie]) -> bool:
+    """A site's hosts must be linked among themselves to share what one of them has fetched."""
+    return len(ties) < CROWD and sum(tie.is_close for tie in ties) < _CLOSE_WANTED
+
+
+def chance_to_leave(tie: Tie, others: Sequence[Tie]) -> float:
+    """For one tick. All decide alone, so each goes only with the share that is too many."""
+    ways = [other for other in others if not other.is_child]
+    like_ways = sum(other.is_near == tie.is_near for other in ways)
+    can_go = len(ways) >= _WAYS_KEPT and like_ways >= _LIKE_WAYS_KEPT
+    if not (tie.was_dialled and tie.links > WANTED and can_go):
+        return 0
+    most = max(tie.links, len(others) + 1)
+    return max(most - CROWD, 0) / most

@@ -1,0 +1,37 @@
+"""A spanning tree of the links, which each node finds from its neighbours' ways alone.
+
+Its root is the trainer, or else the lowest peer id. It crosses as few far links as it can, and
+enters each site through one host. When a root goes, the ways to it grow until they pass the limit
+on hops, and are dropped.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pulsenet._format.wire import MOST_HOPS, Way
+
+NEAR_SECONDS = 0.003  # A shorter round trip stays within one site.
+
+
+class Offer(NamedTuple):
+    id: str
+    way: Way
+    round_trip: float
+
+
+def own_way(own_id: str, is_trainer: bool) -> Way:
+    return Way(not is_trainer, own_id, 0, own_id, 0)
+
+
+def choose_way(own_id: str, offers: Iterable[Offer], parent: str | None) -> tuple[Way, str | None]:
+    """A peer's way and its parent, from the neighbours that are not its children."""
+
+    def through(offer: Offer) -> Way:
+        way, is_near = offer.way, offer.round_trip < NEAR_SECONDS
+        gateway, far_hops = (way.gateway, way.far_hops) if is_near else (own_id, way.far_hops + 1)
+        return Way(way.lacks_trainer, way.root, far_hops, gateway, way.hops + 1)
+
+    usable = (offer for offer in offers if offer.way.hops < MOST_HOPS and offer.way.root != own_id)
+    best = min(usable, key=lambda o: (through(o), o.id != parent, o.round_trip), default=None)
+    alone = own_way(own_id, is_trainer=False)
+    return (through(best), best.id) if best and through(best) < alone else (alone, None)

@@ -1,0 +1,43 @@
+"""When a merged patch is worth asking the trainer for, and waiting for."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from pulsenet._format.holdings import Span
+from pulsenet._format.record import Record
+from pulsenet._format.wire import Wish
+
+RECORDS_SAMPLED = 32
+
+_FEWEST_STEPS = 4.5  # Fewer patches than this are fetched as they are.
+_GROWTH = 0.6  # The same weights flip again and again: on real runs, size goes as steps to this.
+_PLATEAU = 0.3  # Of the dense size.
+_LEAST_SAVING_BYTES = 16_000
+_WAIT_SECONDS = 10
+_BYTES_WORTH_A_SECOND = 5e6
+
+
+class Hope(NamedTuple):
+    wish: Wish
+    seconds: float
+
+
+def hope(base: int, newest: Sequence[Record], cost: float) -> Hope | None:
+    """`newest` runs back from the target towards `base`. `cost` is that of the best way known."""
+    sizes = [record.patch_bytes for record in newest if record.patch]
+    if not sizes or cost < _FEWEST_STEPS * (step := fmean(sizes)):
+        return None
+    steps = newest[0].version - base
+    estimate = max(step, min(step * steps**_GROWTH, _PLATEAU * newest[0].dense_bytes))
+    saving = cost - estimate
+    if saving < max(_LEAST_SAVING_BYTES, cost / 3):
+        return None
+    # One made a few steps ago will do, so that peers who return together share it.
+    slack = int(min(estimate / step, steps) / 3)
+    wish = Wish(base, newest[0].version - slack)
+    return Hope(wish, _WAIT_SECONDS + saving / _BYTES_WORTH_A_SECOND)
+
+
+def granted(wish: Wish, spans: Iterable[Span]) -> Span | None:
+    return next((s for s in spans if s.base == wish.base and s.version >= wish.least), None)

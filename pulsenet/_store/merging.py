@@ -1,0 +1,73 @@
+"""Make one patch from an older version to the current one: rebuild the older, and compare."""
+
+from dataclasses import dataclass
+
+from pulsenet._checkpoint.diff import write_patch
+from pulsenet._checkpoint.parallel import OnProgress
+from pulsenet._checkpoint.replay import Replay
+from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._errors import BadDataError
+from pulsenet._format.holdings import holdings_of
+from pulsenet._format.layout import Layout, Segment
+from pulsenet._format.merge import BASE_VERSION, Merge, sign_merge
+from pulsenet._rules.planner import Supply, plan
+from pulsenet._store.replica import Copy
+from pulsenet._store.store import Store
+
+
+@dataclass(frozen=True)
+class _Unhashed:
+    """A base whose manifest is gone. Finding its hashes would take a second replay."""
+
+    state: bytes
+    layout: Layout
+
+    def hash_of(self, segment: Segment) -> None:
+        return None
+
+    def find(self, segment_hash: bytes) -> None:
+        return None
+
+
+def merge(store: Store, secret: bytes, base: int, copy: Copy, on_progress: OnProgress) -> None:
+    """Raises `BadDataError` or `OSError` if what it needs is damaged, or is collected meanwhile.
+
+    It may run beside a publish, since the files of a copy are not reused while they are open.
+    """
+    replay, record = _rebuild(store, base), copy.record
+    start = replay.start if base == BASE_VERSION else None
+    paths = {file.name: copy.folder.path / file.name for file in copy.folder.manifest.layout.files}
+    with open_all(paths) as descriptors, store.merges.blobs.temporary() as path:
+        made = write_patch(
+            start or _Unhashed(replay.state, replay.layout),
+            replay.make,
+            Source(descriptors),
+            path,
+            on_progress,
+            prove=True,
+            enclosed=start,
+        )
+        if made.manifest.state != record.state:
+            raise BadDataError(f"The copy of version {record.version} is damaged.")
+        statement = Merge(
+            base=base,
+            base_state=replay.state,
+            version=record.version,
+            state=record.state,
+            patch=made.patch,
+        )
+        store.merges.expect(sign_merge(secret, statement))
+        store.merges.blobs.add(base, made.patch, path)
+    store.collect_merges(record)
+
+
+def _rebuild(store: Store, version: int) -> Replay:
+    if version == BASE_VERSION and (manifest := store.anchor(version)):  # Its record may be gone.
+        return Replay(manifest, store.segment_reader(manifest), [])
+    own = holdings_of([], store.anchors.roots(), store.patches.roots())
+    route = plan(store.chain.record, version, version, Supply(own))
+    if route and (manifest := store.anchor(route.start.version)):
+        patches = [patch for step in route.steps if (patch := store.patch(step))]
+        if len(patches) == len(route.steps):
+            return Replay(manifest, store.segment_reader(manifest), patches)
+    raise BadDataError(f"Version {version} is no longer kept.")
