@@ -8,9 +8,10 @@ from blake3 import blake3
 
 from pulsenet._format import messages, signing
 from pulsenet._format.blob import Blob
-from pulsenet._format.invitation import Invitation, Membership
+from pulsenet._format.invitation import Invitation, Membership, Revocation, sign_revocation
 from pulsenet._format.layout import File, layout_of
 from pulsenet._format.manifest import Manifest
+from pulsenet._format.merge import Merge
 from pulsenet._format.record import Record, sign_record
 from pulsenet._format.ticket import Ticket
 
@@ -66,6 +67,15 @@ def signed_run(count, after=None, **fields):
         after = sign_record(SECRET, record(version, parent=parent, **fields))
         run.append(after)
     return run
+
+
+def merge(base=1, version=30, patch=None):
+    patch = patch or Blob(b"r" * 32, 70_000, 16384)
+    return Merge(base=base, base_state=b"b" * 32, version=version, state=b"s" * 32, patch=patch)
+
+
+def revocation(name="guest", generation=0, secret=SECRET):
+    return sign_revocation(secret, Revocation(name, generation))
 
 
 def membership(channel_secret=SECRET, expires=None):

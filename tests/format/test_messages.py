@@ -3,12 +3,16 @@ import pytest
 
 from format.samples import mutations
 from pulsenet._errors import BadDataError, NewerFormatError
-from pulsenet._format import messages, wire
-from pulsenet._format.holdings import Holdings, Part, holdings_of
+from pulsenet._format import control, limits, messages, wire
+from pulsenet._format.holdings import Holdings, Part, Span, holdings_of
 
 ROOT, PATCH = b"r" * 32, Part("patch", 3)
 CHUNK = {"format": 1, "type": "getchunk", "part": ["patch", 3, 0], "root": ROOT, "chunk": 0}
 HOLDINGS = Holdings((9,), (1, 5), ((2, 9),))
+CONTACT = wire.Contact("id", "relay", ("/a",))
+CONTACTS = [{"id": "id", "role": "relay", "addresses": ["/a"]}]
+MEMBER = {"id": "id", "name": "gpu-1", "role": "inference", "invitation": "lab", "state": "stuck"}
+POSITION = {"reason": "why", "version": 9, "serving": 8}
 WIRE = [
     (
         wire.Hello(b"i", b"p", "gpu-1", "inference", ("/a",)),
@@ -21,7 +25,16 @@ WIRE = [
             "addresses": ["/a"],
         },
     ),
+    (
+        wire.Hello(b"i", b"p", "a", "relay", (), ROOT),
+        {"type": "hello", "invitation": b"i", "proof": b"p", "name": "a", "role": "relay"}
+        | {"addresses": [], "revocations": ROOT},
+    ),
     (wire.Refusal("no"), {"type": "refusal", "reason": "no"}),
+    (
+        wire.Refusal("no", b"r", (CONTACT,)),
+        {"type": "refusal", "reason": "no", "revocation": b"r", "contacts": CONTACTS},
+    ),
     (wire.Report("waiting", Holdings()), {"type": "report", "state": "waiting", "holdings": {}}),
     (
         wire.Report("stuck", HOLDINGS, "why", 9, 8, b"h"),
@@ -35,6 +48,36 @@ WIRE = [
             "head": b"h",
         },
     ),
+    (
+        wire.Report("current", Holdings(merged=(Span(1, 9, 700),))),
+        {"type": "report", "state": "current", "holdings": {"merged": [[1, 9, 700]]}},
+    ),
+    (wire.Have(Part("segments", 9)), {"type": "have", "part": ["segments", 9, 0]}),
+    (
+        wire.Have(Part("merged", 9, 1), (0, 7)),
+        {"type": "have", "part": ["merged", 9, 1], "pieces": [0, 7]},
+    ),
+    (
+        wire.Place(wire.Way(False, "root", 1, "gate", 2), 5, True),
+        {"type": "place", "way": [False, "root", 1, "gate", 2], "links": 5, "is_child": True},
+    ),
+    (
+        wire.Roster((wire.Member(**MEMBER), wire.Member(**MEMBER, **POSITION)), ("old",), True),
+        {"type": "roster", "changed": [MEMBER, MEMBER | POSITION]}
+        | {"gone": ["old"], "is_complete": True},
+    ),
+    (wire.Watch(True), {"type": "watch", "is_on": True}),
+    (
+        wire.Wishes((wire.Wish(1, 9),), (wire.Wish(2, 8),)),
+        {"type": "wishes", "made": [[1, 9]], "declined": [[2, 8]]},
+    ),
+    (wire.Contacts((CONTACT,)), {"type": "contacts", "contacts": CONTACTS}),
+    (wire.Revocations((b"r",)), {"type": "revocations", "signed": [b"r"]}),
+    (wire.GetMerge(1), {"type": "getmerge", "base": 1}),
+    (
+        wire.GetUnsent(PATCH, ROOT, 8, b"\5"),
+        {"type": "getunsent", "part": ["patch", 3, 0], "root": ROOT, "first": 8, "among": b"\5"},
+    ),
     (wire.GetRecords(1, 2), {"type": "getrecords", "first": 1, "last": 2}),
     (wire.Records((b"a", b"b")), {"records": [b"a", b"b"]}),
     (
@@ -44,13 +87,40 @@ WIRE = [
     (wire.GetChunk(PATCH, ROOT, 0), CHUNK),
     (wire.GetSegment(ROOT), {"type": "getsegment", "hash": ROOT}),
 ]
+PEER = MEMBER | POSITION | {"last_seen": 1.5, "is_neighbour": False}
+STATUS = (
+    {"id": "id", "name": "a", "channel": "8a", "role": "relay", "invitation": "lab"}
+    | {"state": "waiting"}
+    | dict.fromkeys(["reason", "head", "version", "step", "hash", "path", "serving"])
+    | {"addresses": ["/a"], "peers": [PEER], "unreachable": ["/b: refused"]}
+    | {"bytes_sent": 1, "bytes_received": 2, "repairs": 3, "progress": None}
+)
+LOCAL = [
+    (control.Invite(None), {"type": "invite", "name": None}),
+    (control.Invite("lab", 60), {"type": "invite", "name": "lab", "seconds": 60}),
+    (
+        control.Invited("lab", "t", 99),
+        {"type": "invited", "name": "lab", "ticket": "t", "expires": 99},
+    ),
+    (control.Revoke("lab"), {"type": "revoke", "name": "lab"}),
+    (control.Revoked(["a"]), {"type": "revoked", "hosts": ["a"]}),
+    (
+        control.Status(**STATUS | {"peers": [control.PeerStatus(**PEER)]}),
+        {"type": "status"} | STATUS,
+    ),
+]
 each_message = pytest.mark.parametrize(
-    ("message", "fields"), WIRE, ids=[type(message).__name__ for message, _ in WIRE]
+    ("message", "fields"), WIRE + LOCAL, ids=[type(each).__name__ for each, _ in WIRE + LOCAL]
 )
 
 
 def request(**changes):
     return messages.decode_any(msgpack.packb(CHUNK | changes), wire.Request, "A request")
+
+
+def news(**fields):
+    encoded = msgpack.packb({"format": 1} | fields)
+    return messages.decode_any(encoded, wire.News, "A report", skip_unknown=True)
 
 
 def test_a_message_is_a_msgpack_map_that_starts_with_its_format():
@@ -59,7 +129,7 @@ def test_a_message_is_a_msgpack_map_that_starts_with_its_format():
 
 
 @each_message
-def test_messages_between_neighbours_keep_their_keys(message, fields):
+def test_messages_keep_their_keys(message, fields):
     encoded = msgpack.packb({"format": 1} | fields)
     assert messages.encode(message) == encoded
     assert messages.decode(encoded, type(message), "It") == message
@@ -123,6 +193,62 @@ def test_a_value_of_the_wrong_type_or_range_is_malformed(changes):
 def test_bytes_that_are_not_one_plain_map_are_malformed(data):
     with pytest.raises(BadDataError, match="malformed"):
         messages.decode_any(data, wire.Request, "A request")
+
+
+@pytest.mark.parametrize("extra", [{}, {"format": 2}, {"hint": 1, "requires": ["hint"]}], ids=str)
+def test_news_of_an_unknown_type_is_skipped(extra):
+    assert news(type="weather", **extra) is None
+
+
+@pytest.mark.parametrize("extra", [{"format": 2}, {"hint": 1, "requires": ["hint"]}], ids=str)
+def test_news_of_a_known_type_is_never_skipped(extra):
+    assert news(type="watch") == wire.Watch(False)
+    with pytest.raises(NewerFormatError):
+        news(type="watch", **extra)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"state": "no type", "holdings": {}},
+        {"type": "have", "part": ["patch", 3], "pieces": [-1]},
+        {"type": "have", "part": ["patch", 3], "pieces": [limits.SEGMENTS]},
+        {"type": "have", "part": ["patch", 3], "pieces": [0] * (wire.PIECES_PER_MESSAGE + 1)},
+        {"type": "place", "way": [False, "root", 0, "gate", -1], "links": 0},
+        {"type": "roster", "changed": [MEMBER] * (wire.ENTRIES_PER_MESSAGE + 1)},
+        {"type": "roster", "changed": [MEMBER | {"reason": "a" * wire.REASON_LENGTH}]},
+        {"type": "wishes", "made": [[1, 2]] * (wire.MOST_WISHES + 1)},
+        {"type": "contacts", "contacts": CONTACTS * (wire.CONTACTS_PER_MESSAGE + 1)},
+        {"type": "revocations", "signed": [bytes(limits.STATEMENT_BYTES + 1)]},
+    ],
+    ids=lambda fields: fields.get("type"),
+)
+def test_news_beyond_its_limits_is_malformed(fields):
+    with pytest.raises(BadDataError, match="A report is malformed"):
+        news(**fields)
+
+
+def test_the_fullest_messages_fit_in_what_a_neighbour_will_read():
+    name, most = "\U0001f600" * limits.NAME_LENGTH, 2**62 - 1
+    member = wire.Member(*[name] * 5, name[0] * wire.MEMBER_REASON_LENGTH, most, most)
+    part, last = Part("segments", most, most), limits.SEGMENTS - 1
+    for message in (
+        wire.Roster((member,) * wire.ENTRIES_PER_MESSAGE),
+        wire.Have(part, (last,) * wire.PIECES_PER_MESSAGE),
+        wire.Revocations((bytes(limits.STATEMENT_BYTES),) * wire.ENTRIES_PER_MESSAGE),
+    ):
+        assert len(messages.encode(message)) <= limits.MESSAGE_BYTES
+    unsent = wire.GetUnsent(part, ROOT, last, bytes(wire.PIECES_PER_MESSAGE // 8))
+    assert len(messages.encode(unsent)) <= limits.REQUEST_BYTES
+
+
+def test_holdings_offer_just_the_parts_that_they_list():
+    holdings = Holdings((4,), (1,), ((2, 3),), (Span(1, 3, 700),))
+    kinds = "patch", "manifest", "segments"
+    offered = {kind: [v for v in range(1, 6) if holdings.has(Part(kind, v))] for kind in kinds}
+    assert offered == {"patch": [2, 3], "manifest": [1, 4], "segments": [1, 4]}
+    ends = [(1, 3), (2, 3), (1, 4)]
+    assert [holdings.has(Part("merged", v, base)) for base, v in ends] == [True, False, False]
 
 
 def test_patches_are_listed_as_runs():

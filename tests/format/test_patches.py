@@ -80,6 +80,22 @@ def test_an_ordinary_step_carries_no_layout_and_no_shifts():
     assert list(index) == ["format", "base", "target", "sizes", "checks"]
 
 
+def test_an_enclosed_manifest_is_given_back_and_is_otherwise_absent():
+    enclosing = read(MAGIC + encode_index(BASE, BASE, [0, 1], [0, 0], enclosed=BASE))
+    assert enclosing.base_manifest().encode() == golden.MANIFEST
+    assert read(golden.PATCH).base_manifest() is None
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [zstandard.compress(TARGET.encode()), zstandard.compress(b"junk"), golden.MANIFEST],
+    ids=["of another state", "no manifest", "not zstd"],
+)
+def test_an_enclosed_manifest_that_is_not_the_bases_is_refused(frame):
+    with pytest.raises(BadDataError, match="malformed"):
+        read(golden_with(manifest=frame)).base_manifest()
+
+
 def test_an_index_follows_the_rule_for_unknown_keys():
     assert replayed(golden_with(hint=1, sizes=numbers(3, 0, 9), shifts=numbers(-1, -1, -1))) == NEW
     with pytest.raises(NewerFormatError):

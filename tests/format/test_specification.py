@@ -12,11 +12,13 @@ from nacl.signing import SigningKey, VerifyKey
 
 from checkpoints import Run, files_of, write_safetensors
 from format import golden
-from format.samples import CHANNEL, SECRET
+from format.samples import CHANNEL, SECRET, revocation
 from pulsenet._checkpoint.parallel import unwatched
 from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._codec import decode
+from pulsenet._store.guests import Revocations, note_invited
+from pulsenet._store.merging import merge
 from pulsenet._store.publishing import Offer, publish
 from pulsenet._store.replica import Replica
 
@@ -84,9 +86,13 @@ def numbers(frame):
     return [int.from_bytes(planes[at::count], "little", signed=True) for at in range(count)]
 
 
-def apply_patch(patch, layout, old):
+def read_index(patch):
     (length,) = struct.unpack("<I", patch[-4:])
-    index = msgpack.unpackb(patch[-4 - length : -4])
+    return msgpack.unpackb(patch[-4 - length : -4])
+
+
+def apply_patch(patch, layout, old):
+    index = read_index(patch)
     assert (patch[:8], index["base"]) == (b"pulsepat", hash_of(manifest_of(layout, old)))
     if "layout" in index:
         dictionary = zstandard.ZstdCompressionDict(layout, zstandard.DICT_TYPE_RAWCONTENT)
@@ -114,7 +120,7 @@ def assemble(layout, segments):
 
 @pytest.fixture
 def published(tmp_path):
-    """An anchor, an ordinary step, and a step with a new layout."""
+    """An anchor, an ordinary step, a step with a new layout, and the two steps merged."""
     run = Run(tmp_path, sizes=(SEGMENT // 2 + 5, 300, 0))
     folders = [run.step() for _ in range(3)]
     write_safetensors(folders[2] / "head.safetensors", {"bias": ("F32", [], b"1234")})
@@ -123,6 +129,7 @@ def published(tmp_path):
     for folder in folders:
         with open_all(select(folder).files) as descriptors:
             publish(replica, SECRET, Offer(Source(descriptors), None, {}), None, unwatched)
+    merge(replica.store, SECRET, 1, replica.current, unwatched)
     return folders
 
 
@@ -141,6 +148,29 @@ def test_the_format_page_is_enough_to_rebuild_every_version_from_a_store(tmp_pat
         assert hash_of(manifest_of(layout, segments)) == record["state"]
         assert assemble(layout, segments) == files_of(folder)
         parent = hash_of(signed[64:])
+
+
+def test_the_format_page_is_enough_to_apply_a_merged_patch_with_no_record(tmp_path, published):
+    folder = tmp_path / "store/merged"
+    merged = read_signed(CHANNEL, b"pulsenet merge", (folder / f"{1:012}.signed").read_bytes())
+    patch = read_blob(folder, merged["base"], merged["patch"])
+    manifest = zstandard.decompress(read_index(patch)["manifest"])
+    layout, segments = apply_patch(patch, *read_anchor(tmp_path / "store/segments", manifest))
+    assert (merged["base"], merged["base_state"]) == (1, hash_of(manifest))
+    assert (merged["version"], merged["state"]) == (3, hash_of(manifest_of(layout, segments)))
+    assert assemble(layout, segments) == files_of(published[2])
+
+
+def test_the_pages_are_enough_to_find_who_is_invited_and_revoked(tmp_path):
+    revocations, stored = Revocations(tmp_path, CHANNEL), []
+    for name in "lab", "café":
+        note_invited(tmp_path, name)
+        revocations.save(revocations.add([revocation(name, 2)]))
+        stored.append((tmp_path / "revocations" / hash_of(name.encode()).hex()).read_bytes())
+        statement = read_signed(CHANNEL, b"pulsenet revocation", stored[-1])
+        assert statement == {"format": 1, "name": name, "generation": 2}
+    assert revocations.summary == hash_of(b"".join(sorted(stored)))
+    assert (tmp_path / "invited").read_bytes() == "\nlab\n\ncafé\n".encode()
 
 
 def test_the_pages_are_enough_to_read_a_ticket_and_prove_membership():

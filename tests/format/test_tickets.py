@@ -53,6 +53,13 @@ def test_an_invitation_carries_its_expiry():
     assert HOST.check(invitation, golden.PROOF, "alice", "bob").expires == 100
 
 
+def test_an_invitation_carries_its_generation():
+    invitation = invite(SECRET, "again", generation=2).invitation
+    assert msgpack.unpackb(invitation[64:])["generation"] == 2
+    assert verify_invitation(CHANNEL, invitation).generation == 2
+    assert verify_invitation(CHANNEL, golden.INVITATION).generation == 0
+
+
 def test_no_mutation_of_an_invitation_or_a_proof_admits():
     pairs = {(each, golden.PROOF) for each in mutations(golden.INVITATION, 100)}
     pairs |= {(golden.INVITATION, each) for each in mutations(golden.PROOF, 100)}

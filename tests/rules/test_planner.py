@@ -1,10 +1,11 @@
 import random
 
+import msgspec
 import pytest
 
 from format.samples import record
 from pulsenet._format.blob import Blob
-from pulsenet._format.holdings import PATCH, Part, holdings_of
+from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, SEGMENTS, Part, Span, holdings_of
 from pulsenet._rules import planner
 from pulsenet._rules.planner import Kind, Start, Supply
 
@@ -23,8 +24,9 @@ def plan(records, lowest, supply, share=1):
     return planner.plan(by_version.get, lowest, max(by_version), supply, share)
 
 
-def has(copy=None, anchors=(), patches=()):
-    return holdings_of([copy] if copy else [], anchors, patches)
+def has(copy=None, anchors=(), patches=(), merged=()):
+    holdings = holdings_of([copy] if copy else [], anchors, patches)
+    return msgspec.structs.replace(holdings, merged=tuple(Span(*each) for each in merged))
 
 
 TEN = history([None] + [100_000] * 9)
@@ -61,6 +63,47 @@ def test_a_node_takes_the_cheapest_way_to_the_newest_version_in_reach(case):
     assert (route and (*route.start, route.target.version)) == expected
 
 
+def offering(*spans):
+    return [ALL, has(merged=spans)]
+
+
+SHORTCUTS = {
+    "a merged patch": (Supply(has(2), offering((2, 10, 300_000))), OWN_COPY, [2, 10]),
+    "patches on both sides of one": (
+        (Supply(has(2), offering((3, 9, 200_000))), OWN_COPY, [2, 3, 9, 10])
+    ),
+    "two in a row": (Supply(has(2), offering((2, 6, 9), (6, 10, 9))), OWN_COPY, [2, 6, 10]),
+    "patches that are smaller": (Supply(has(8), offering((8, 10, 300_000))), OWN_COPY, [8, 9, 10]),
+    "its own, for nothing": (Supply(has(8, merged=[(8, 10, DENSE)]), [ALL]), OWN_COPY, [8, 10]),
+    "none from another base": (Supply(has(8), offering((7, 10, 9))), OWN_COPY, [8, 9, 10]),
+    "none that leads backwards": (Supply(has(10), offering((10, 10, 0))), OWN_COPY, [10]),
+    "none that failed": (
+        Supply(has(8), offering((8, 10, 9)), failed={Part(MERGED, 10, 8)}),
+        OWN_COPY,
+        [8, 9, 10],
+    ),
+    "a seed": (Supply(has(), offering((1, 10, 300_000)), seed=1), SEED, [1, 10]),
+    "no seed that costs more": (Supply(has(), [ALL], seed=1), REMOTE_ANCHOR, [8, 9, 10]),
+    "a patch that is coming": (Supply(has(9), coming={Part(PATCH, 10)}), OWN_COPY, [9, 10]),
+    "an anchor that is coming": (Supply(has(), coming={Part(SEGMENTS, 10)}), REMOTE_ANCHOR, [10]),
+    "no mere manifest": (Supply(has(9), coming={Part(MANIFEST, 10)}), OWN_COPY, [9]),
+}
+
+
+@pytest.mark.parametrize("case", SHORTCUTS)
+def test_merged_patches_seeds_and_unfinished_downloads_are_used_where_they_help(case):
+    supply, kind, versions = SHORTCUTS[case]
+    route = plan(TEN, 5, supply)
+    assert route.start.kind is kind
+    assert [route.start.version, *(step.version for step in route.steps)] == versions
+
+
+def test_a_seed_alone_needs_no_record_of_its_version():
+    recent, merged = TEN[:3], has(merged=[(1, 10, 300_000)])
+    assert plan(recent, 1, Supply(has(), [merged], seed=1)).start == (SEED, 1)
+    assert plan(recent, 1, Supply(has(anchors=[1]), [merged])) is None
+
+
 def test_a_few_bad_segments_are_fetched_rather_than_a_whole_patch():
     supply = Supply(has(None, [9]), [ALL])
     assert plan(TEN, 10, supply, share=1).start.kind is OWN_ANCHOR
@@ -74,37 +117,64 @@ def test_a_step_does_not_read_the_whole_history(own):
     assert read <= {8, 9, 10}
 
 
-def test_the_plan_is_as_good_as_a_search_of_every_route():
-    draw = random.Random(0)
-
+def random_supply(draw):
     def some(chance):
         return [version for version in range(1, 9) if draw.random() < chance]
 
-    for _ in range(1000):
-        records = history(draw.choices([None, 1000, 200_000, 700_000], [1, 4, 4, 1], k=8))[::-1]
-        own, other = (holdings_of(some(0.1), some(0.1), some(chance)) for chance in (0.3, 0.7))
-        starts = {
-            OWN_COPY: (own.copies, 0),
-            OWN_ANCHOR: (own.anchors, 0),
-            REMOTE_ANCHOR: (other.anchors, 0.67 * DENSE),
-            REMOTE_COPY: (other.copies, DENSE),
-        }
-        lowest, costs = draw.randint(1, 8), {}
-        for kind, (versions, download) in starts.items():
-            for start in versions:
-                costs[kind, start, start] = cost = download
-                for step in records[start:]:
-                    is_held = own.has(Part(PATCH, step.version))
-                    if not step.patch or not (is_held or other.has(Part(PATCH, step.version))):
-                        break
-                    cost += 0 if is_held else step.patch.stored_size
-                    costs[kind, start, step.version] = cost
+    def holdings(patch_chance):
+        ends = (sorted(draw.sample(range(1, 9), 2)) for _ in some(0.15))
+        merged = [(*each, draw.choice([500, 150_000, 900_000])) for each in ends]
+        return has(draw.choice([None, *some(0.1)]), some(0.1), some(patch_chance), merged)
 
-        route = plan(reversed(records), lowest, Supply(own, [other]))
-        newest = max((target for _, _, target in costs), default=0)
+    own, other = holdings(0.3), holdings(0.5)
+    coming = {Part(PATCH, v) for v in some(0.2)} | {Part(SEGMENTS, v) for v in some(0.05)}
+    failed = {Part(PATCH, v) for v in some(0.05)} | {Start(k, v) for k in Kind for v in some(0.1)}
+    failed |= {span.part for span in own.merged + other.merged if draw.random() < 0.1}
+    return Supply(own, [other], coming, draw.choice([None, *some(0.1)]), failed)
+
+
+def every_route(records, supply):
+    """Each as its cost, start, steps and last version."""
+    own, (other,) = supply.own, supply.neighbours
+    steps = [
+        (r.version - 1, Part(PATCH, r.version), r.patch.stored_size) for r in records if r.patch
+    ]
+    steps += [(span.base, span.part, span.size) for span in own.merged + other.merged]
+    steps = [
+        (base, part, 0 if own.has(part) else size)
+        for base, part, size in steps
+        if (own.has(part) or other.has(part) or part in supply.coming) and part not in supply.failed
+    ]
+    begun = [part.version for part in supply.coming if part.kind == SEGMENTS]
+    routes = [
+        (download, Start(kind, version), (), version)
+        for kind, versions, download in (
+            (OWN_COPY, own.copies, 0),
+            (OWN_ANCHOR, own.anchors, 0),
+            (SEED, filter(None, [supply.seed]), 0),
+            (REMOTE_ANCHOR, [*other.anchors, *begun], planner.PACKED_SHARE * DENSE),
+            (REMOTE_COPY, other.copies, DENSE),
+        )
+        for version in versions
+        if Start(kind, version) not in supply.failed
+    ]
+    for cost, start, taken, end in routes:
+        onward = ((part, size) for base, part, size in steps if base == end)
+        routes += [(cost + size, start, (*taken, part), part.version) for part, size in onward]
+    return routes
+
+
+def test_the_plan_is_as_good_as_a_search_of_every_route():
+    draw, used = random.Random(0), set()
+    for _ in range(1000):
+        records = history(draw.choices([None, 1000, 200_000, 700_000], [1, 4, 4, 1], k=8))
+        supply, lowest = random_supply(draw), draw.randint(1, 8)
+        route, routes = plan(records, lowest, supply), every_route(records, supply)
+        newest = max((end for *_, end in routes), default=0)
         assert bool(route) == (newest >= lowest)
         if route:
-            cheapest = min(cost for (_, _, target), cost in costs.items() if target == newest)
-            assert costs[*route.start, newest] == cheapest
-            versions = range(route.start.version + 1, newest + 1)
-            assert list(route.steps) == [Part(PATCH, version) for version in versions]
+            assert route.cost == min(cost for cost, *_, end in routes if end == newest)
+            assert (route.cost, route.start, route.steps, route.target.version) in routes
+            assert route.target.version == newest
+            used |= {route.start.kind, *(step.kind for step in route.steps)}
+    assert used == {*Kind, PATCH, MERGED}

@@ -1,5 +1,6 @@
 import os
 import random
+from operator import methodcaller
 
 import pytest
 
@@ -56,6 +57,50 @@ def test_a_damaged_blob_is_withdrawn_and_needs_only_its_bad_chunks(blobs, lost, 
         download.write_chunk(chunk, DATA[chunk * 1024 :][:1024])
     blobs.add(7, blob, download.path)
     assert blobs.open(7, blob.root).read_at(0, blob.size) == DATA
+
+
+def chunks_served(blobs, blob):
+    read = (blobs.read(7, blob.root, methodcaller("read_chunk", n)) for n in range(blob.chunks))
+    return {chunk: data for chunk, data in enumerate(read) if data is not None}
+
+
+def test_an_unfinished_download_serves_its_chunk_list_and_the_chunks_that_have_come(blobs, lost):
+    blob = blobs.put(1, DATA, 1024)
+    download = blobs.begin(7, blob, hashes := blobs.open(1, blob.root).hashes)
+    download.write_chunk(1, DATA[1024:2048])
+    assert blobs.read(7, blob.root, lambda file: file.hashes) == hashes
+    assert (chunks_served(blobs, blob), lost) == ({1: DATA[1024:2048]}, [])
+    assert download.bad_chunks() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: flip_byte(path, 3001), lambda path: os.truncate(path, 10), os.unlink]
+)
+def test_an_unfinished_download_with_no_sound_chunk_list_is_passed_over(blobs, damage):
+    blob = blobs.put(7, DATA, 1024)
+    whole = blobs.open(7, blob.root)
+    damage(blobs.begin(7, blob, whole.hashes).path)
+    assert blobs.read(7, blob.root, lambda file: file.hashes) == whole.hashes
+
+
+def test_a_download_that_ends_while_it_is_read_is_still_served(blobs):
+    blob = blobs.put(7, DATA, 1024)
+    path = blobs.open(7, blob.root).path
+    unfinished = path.rename(path.with_suffix(".part"))
+
+    def finish_and_read(file):
+        if unfinished.exists():
+            blobs.add(7, blob, unfinished)
+        return file.read_chunk(0)
+
+    assert blobs.read(7, blob.root, finish_and_read) == DATA[:1024]
+
+
+def test_a_damaged_chunk_is_never_served_and_the_others_still_are(blobs, lost):
+    blob = blobs.put(7, DATA, 1024)
+    flip_byte(path := blobs.open(7, blob.root).path, 1500)
+    assert chunks_served(blobs, blob) == {0: DATA[:1024], 2: DATA[2048:]}
+    assert (blobs.roots(), lost) == ({}, [path])
 
 
 def test_a_sound_blob_under_another_name_is_not_believed(blobs):

@@ -7,6 +7,7 @@ from format.samples import CHANNEL, GUEST_SECRET, OTHER_SECRET, SECRET, TICKET, 
 from pulsenet._errors import NewerFormatError, PulsenetError, UsageError
 from pulsenet._format.invitation import invite
 from pulsenet._format.ticket import Ticket
+from pulsenet._format.wire import Contact
 from pulsenet._store import home
 
 TRAINER, PEER = home.Identity(OTHER_SECRET, TICKET, SECRET), home.Identity(OTHER_SECRET, TICKET)
@@ -87,6 +88,21 @@ def test_a_position_that_is_absent_or_damaged_does_not_stop_a_node(tmp_path):
     assert home.read_position(tmp_path) == 0
     (tmp_path / "position").write_bytes(b"\x82")
     assert home.read_position(tmp_path) == 0
+
+
+def test_the_golden_contacts_are_written_and_read(tmp_path):
+    address = "/dns/a/tcp/1/p2p/a"
+    reached = home.Known(Contact("a", "relay", (address,)), address)
+    home.save_contacts(tmp_path, known := (reached, home.Known(Contact("b", "inference", ()))))
+    assert files_of(tmp_path) == {"contacts": golden.CONTACTS}
+    assert home.read_contacts(tmp_path) == known
+
+
+def test_contacts_that_are_absent_or_cut_short_do_not_stop_a_node(tmp_path):
+    assert home.read_contacts(tmp_path) == ()
+    for length in range(len(golden.CONTACTS)):
+        (tmp_path / "contacts").write_bytes(golden.CONTACTS[:length])
+        assert home.read_contacts(tmp_path) == ()
 
 
 def test_only_one_node_at_a_time_has_a_folder(tmp_path):

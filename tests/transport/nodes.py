@@ -57,8 +57,9 @@ class Node:
 
 class Libp2pNetwork:
     @asynccontextmanager
-    async def open(self, name, handler, host="127.0.0.1", port=0):
-        async with open_transport(seed_of(name), listen(host, port), TOPIC, handler) as transport:
+    async def open(self, name, handler, host="127.0.0.1", port=0, advertised=()):
+        listener = listen(host, port)
+        async with open_transport(seed_of(name), listener, TOPIC, handler, advertised) as transport:
             yield transport
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import random
 
 import pytest
@@ -9,7 +10,8 @@ import trio
 
 from memory_network import MemoryNetwork
 from pulsenet._format import limits
-from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, LinkError
+from pulsenet_daemon.p2p.yamux import UNMEASURED_SECONDS
+from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, BreachError, LinkError
 from transport.nodes import (
     LIMIT,
     Libp2pNetwork,
@@ -116,6 +118,36 @@ async def test_messages_of_every_size_arrive_whole_and_in_order_both_ways(fleet,
             assert 1 <= counted / sum(map(len, messages)) < 1.01
 
 
+async def test_a_paced_message_goes_in_the_slices_allowed_and_holds_up_no_other(fleet):
+    a, b = await fleet.linked_pair()
+    ours, theirs = await open_streams(a, b)
+    message, asked, may_end = random.Random(0).randbytes(25_000), [], trio.Event()
+
+    async def pace(left):
+        asked.append(left)
+        if left < 10_000:
+            await may_end.wait()
+        return min(left, 10_000)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(ours.send, message, pace)
+        await until(lambda: len(asked) == 3)
+        await assert_can_talk(a, b)
+        assert b.transport.bytes_received < len(message)
+        may_end.set()
+        assert await theirs.receive(LIMIT) == message
+    assert asked == [25_000, 15_000, 5000]
+    await ours.send(b"", pace)
+    assert await theirs.receive(LIMIT) == b""
+
+
+async def test_both_ends_of_an_idle_link_learn_its_round_trip(fleet):
+    a, b = await fleet.linked_pair()
+    links = a.links[b.id], b.links[a.id]
+    await until(lambda: all(link.round_trip != UNMEASURED_SECONDS for link in links))
+    assert all(0 <= link.round_trip < math.inf for link in links)
+
+
 async def test_a_stream_opened_the_moment_the_link_is_up_is_not_lost(fleet):
     class Eager(Node):
         async def attend(self, link, admitted):
@@ -133,7 +165,7 @@ async def test_an_oversized_message_or_a_silence_fails_only_its_stream(fleet):
     a, b = await fleet.linked_pair()
     ours, theirs = await open_streams(a, b)
     await ours.send(b"12345")
-    with pytest.raises(LinkError, match="over the limit"):
+    with pytest.raises(BreachError, match="over the limit"):
         await theirs.receive(4)
     ours, theirs = await open_streams(a, b)
     with pytest.raises(LinkError, match="timed out"):

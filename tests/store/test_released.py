@@ -1,0 +1,26 @@
+"""The files beside a released store are read. `tests/node` runs nodes on the same folders."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pulsenet._store import guests, home
+from pulsenet._store.replica import Replica
+
+RELEASED = Path(__file__).parents[1] / "released"
+
+
+@pytest.mark.parametrize(("node", "other"), [("trainer", "peer"), ("peer", "trainer")])
+def test_a_stored_node_keeps_its_contacts_revocations_and_merged_patch(tmp_path, node, other):
+    folder = shutil.copytree(RELEASED / "format-1", tmp_path / "copy")
+    channel = home.trainer_identity(folder / "trainer").ticket.membership.channel
+    assert "departed" in guests.invited_names(folder / "trainer")
+    assert [known.contact.id for known in home.read_contacts(folder / node)] == [other]
+    assert guests.Revocations(folder / node, channel).next_generation("departed") == 1
+
+    replica = Replica(folder / node, tmp_path, channel)
+    replica.take_stock()
+    (span,), record = replica.holdings.merged, replica.store.chain.record
+    patch = replica.store.patch(span.part)
+    assert (patch.base_manifest().state, patch.target) == (record(1).state, record(4).state)
