@@ -36,11 +36,11 @@ def flip_byte(path, offset=None):
 
 
 class Run:
-    """A stand-in for training: each step moves a share of some BF16 weights by one ulp."""
+    """A stand-in for training: each step moves a share of the restless weights by one ulp."""
 
-    def __init__(self, folder, sizes=(60_000, 40_000, 5_001), seed=0, share=0.01):
+    def __init__(self, folder, sizes=(60_000, 40_000, 5_001), seed=0, share=0.01, restless=1):
         self.folder, self.steps, self.random = folder, 0, np.random.default_rng(seed)
-        self.share = share
+        self.share, self._restless = share, restless
         floats = (self.random.normal(0, 0.02, size).astype(np.float32) for size in sizes)
         self.weights = [(each.view(np.uint32) >> 16).astype(np.uint16) for each in floats]
 
@@ -48,7 +48,8 @@ class Run:
         """Save the next checkpoint, in two shards, and return its folder."""
         self.steps += 1
         for weights in self.weights:
-            weights[self.random.random(weights.size) < self.share] ^= 1
+            restless = weights[:: round(1 / self._restless)]
+            restless[self.random.random(restless.size) < self.share] ^= 1
         folder = self.folder / f"step-{self.steps}"
         tensors = [
             (f"layer.{number}", ("BF16", [weights.size], weights.tobytes()))

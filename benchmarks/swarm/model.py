@@ -13,10 +13,10 @@ LABEL = f"a synthetic BF16 model of {TENSORS * WEIGHTS_EACH * 2 / 1e6:.0f} MB"
 
 class Patch(NamedTuple):
     share: float  # Of the weights, which change.
-    mbit: float  # A link on which it takes just over 5 s.
+    mbit: float  # A link on which it takes over 5 s, and which two cores can fill for 17 nodes.
 
 
-PATCHES = {"small": Patch(0.012, 0.6), "large": Patch(0.16, 6)}  # About 400 kB and 4 MB.
+PATCHES = {"small": Patch(0.012, 0.6), "large": Patch(0.16, 3)}  # About 400 kB and 4 MB.
 
 
 class Model:

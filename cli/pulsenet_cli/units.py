@@ -9,8 +9,11 @@ _LONGEST_SECONDS = 100 * 365 * 86_400
 
 _NUMBER = r"(\d{1,15}(?:\.\d{1,9})?|\.\d{1,9})"
 _RATE = re.compile(
-    rf"{_NUMBER}\s*(?:((?i:[kmgt]))(i?))?(?:(B|(?i:bytes?))|(b|(?i:bits?)))(?:/s|ps)?", re.ASCII
+    rf"{_NUMBER}\s*(?:((?i:[kmgt]))(i?))?(?:(B|(?i:bytes?))|(b|(?i:bits?)))(?i:/s|ps)?", re.ASCII
 )
+_EITHER = re.compile(
+    r"[kmgt]i?b(?!it|yte|ps)"
+)  # In lower case, it is typed for bits and for bytes.
 _SPAN = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*", re.ASCII)
 _SECONDS = {
     name: seconds
@@ -28,7 +31,7 @@ _SECONDS = {
 
 def parse_rate(option: str, text: str) -> float:
     """In bytes a second. A unit is required, since bits and bytes are equally likely."""
-    if not (match := _RATE.fullmatch(text.strip())):
+    if not (match := _RATE.fullmatch(text.strip())) or _EITHER.search(text):
         raise UsageError(
             f"{option} takes a rate in bits or bytes, such as 200Mbit or 25MB/s, not {text[:80]!r}."
         )
@@ -44,7 +47,8 @@ def parse_duration(option: str, text: str) -> int:
     """In seconds. Parts add up, as in `1h30m`."""
     spelled = text.strip().lower()
     spans = _SPAN.findall(spelled) if len(spelled) < 80 and not _SPAN.sub("", spelled) else []
-    if not spans or not all(unit in _SECONDS for _, unit in spans):
+    may_mean_months = re.search(r"\dM(?![A-Za-z])", text)
+    if not spans or may_mean_months or not all(unit in _SECONDS for _, unit in spans):
         raise UsageError(f"{option} takes a duration, such as 30d, 12h or 90m, not {text[:80]!r}.")
     seconds = round(sum(float(number) * _SECONDS[unit] for number, unit in spans))
     if not 1 <= seconds <= _LONGEST_SECONDS:

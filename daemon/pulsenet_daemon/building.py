@@ -50,9 +50,11 @@ class Builder:
         """The newest version that can be made, if that is `lowest` or later."""
         await self._read_seed()
         failed: Failed = set()
-        await self._wish(lowest)
+        may_wish = True
         while route := await self._plan(lowest, self._chain.head_version, failed):
-            if folder := await self._follow(route, failed):
+            if may_wish and await self._wish_to_better(route):
+                may_wish = False
+            elif folder := await self._follow(route, failed):
                 self._gatherer.seed = self._unread_seed = None
                 return route.target, folder
         return None
@@ -80,16 +82,19 @@ class Builder:
         same = (each.version for each in self._chain.history() if each.state == seed.manifest.state)
         return next(same, BASE_VERSION)
 
-    async def _wish(self, lowest: int) -> None:
+    async def _wish_to_better(self, route: Route) -> bool:
+        """Say whether it has waited for a merged patch."""
         copy = self._replica.copy
         base = copy.record.version if copy else await trio.to_thread.run_sync(self._seed_version)
-        if base and (route := await self._plan(lowest, self._chain.head_version, set())):
-            steps = min(max(route.target.version - base, 0), RECORDS_SAMPLED)
-            newest = list(islice(self._chain.history(route.target.version), steps))
-            if found := hope(base, newest, route.cost):
-                with self._activity.showing("Waiting for a merged patch") as on_progress:
-                    on_progress(0, 0)
-                    await self._wishing.wait_for(found)
+        if not base or base >= route.target.version:
+            return False
+        steps = min(route.target.version - base, RECORDS_SAMPLED)
+        newest = list(islice(self._chain.history(route.target.version), steps))
+        if found := hope(base, newest, route.cost):
+            with self._activity.showing("Waiting for a merged patch") as on_progress:
+                on_progress(0, 0)
+                await self._wishing.wait_for(found)
+        return found is not None
 
     async def _plan(
         self, lowest: int, highest: int, failed: Failed, share: float = 1

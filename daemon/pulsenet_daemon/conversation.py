@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -13,7 +13,7 @@ from pulsenet._format import limits, messages, wire
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.heads import Heads
 from pulsenet_daemon.mesh.book import Book
-from pulsenet_daemon.mesh.feeds import Feed
+from pulsenet_daemon.mesh.feeds import Feed, Topic
 from pulsenet_daemon.mesh.fleet import Fleet
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.mesh.standing import Standing
@@ -26,8 +26,7 @@ from pulsenet_daemon.work import Changes
 
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 35
-# After speaking, so that a burst of changes goes as one message.
-_PIECES_PAUSE_SECONDS, _PAUSE_SECONDS = 0.005, 0.02
+_PAUSE_SECONDS = 0.02
 
 
 @dataclass(kw_only=True)
@@ -44,6 +43,18 @@ class Conversations:
     changes: Changes
     report: Callable[[], wire.Report]
 
+    def __post_init__(self) -> None:
+        self._topics = (
+            Topic(self.changes, lambda: _PAUSE_SECONDS),
+            Topic(self.fleet.changes, lambda: _PAUSE_SECONDS),
+            Topic(self.swarm.news, self.swarm.pause),
+        )
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for topic in self._topics:
+                nursery.start_soon(topic.run)
+
     async def hold(self, neighbour: Neighbour) -> None:
         turns: Turns = defaultdict(trio.StrictFIFOLock)
         news, heard = trio.open_memory_channel[Stream](1)
@@ -59,26 +70,15 @@ class Conversations:
                     nursery.start_soon(self.server.serve, neighbour, stream, turns)
 
     async def _tell(self, neighbour: Neighbour) -> None:
-        stream, speaking = await neighbour.link.open(STATUS_PROTOCOL), trio.StrictFIFOLock()
-
-        async def pass_on(feeds: Sequence[Feed], changes: Changes, pause: float) -> None:
-            while True:
-                changed = changes.upcoming
-                if news := [message for feed in feeds for message in next(feed)]:
-                    async with speaking:
-                        for message in news:
-                            await stream.send(messages.encode(message))
-                    await trio.sleep(pause)
-                await changed.wait()
-
+        stream, speaking = await neighbour.link.open(STATUS_PROTOCOL), trio.Lock()
         # A neighbour acts on the first report, so what it needs for that goes ahead.
-        feeds = [self.standing.feed(neighbour), self.tree.feed(neighbour), self._reports()]
-        feeds += self.wishing.feed(neighbour), self.book.feed(neighbour)
-        of_fleet = self.fleet.watch_feed(neighbour), self.fleet.roster_feed(neighbour)
+        general = [self.standing.feed(neighbour), self.tree.feed(neighbour), self._reports()]
+        general += self.wishing.feed(neighbour), self.book.feed(neighbour)
+        of_fleet = [self.fleet.watch_feed(neighbour), self.fleet.roster_feed(neighbour)]
+        of_pieces = [self.swarm.feed(neighbour)]
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(pass_on, feeds, self.changes, _PAUSE_SECONDS)
-            nursery.start_soon(pass_on, of_fleet, self.fleet.changes, _PAUSE_SECONDS)
-            await pass_on([self.swarm.feed(neighbour)], self.swarm.changes, _PIECES_PAUSE_SECONDS)
+            for topic, feeds in zip(self._topics, (general, of_fleet, of_pieces), strict=True):
+                nursery.start_soon(topic.tell, feeds, stream, speaking)
 
     def _reports(self) -> Feed:
         told, told_head, due = None, None, 0.0
@@ -111,9 +111,11 @@ class Conversations:
     async def _hear(self, neighbour: Neighbour, news: wire.News | None) -> None:
         match news:
             case wire.Have():
-                was_fetching = neighbour.is_fetching(news.part)
+                if not neighbour.is_fetching(news.part):
+                    self.changes.notify()
+                    self.swarm.news.notify()
                 neighbour.note_pieces(news)
-                (self.swarm.changes if was_fetching else self.changes).notify()
+                self.swarm.changes.notify()
             case wire.Report():
                 await self._hear_report(neighbour, news)
             case wire.Place():

@@ -191,7 +191,7 @@ class Gatherer:
                 ):
                     return
                 if self.supply().cost(part, record.patch.size):
-                    await self._downloads.blobs([part], unwatched)
+                    await self._downloads.blobs([part], unwatched, can_wait=True)
                 if self._replica.holdings.has(part):
                     version, spent = part.version, spent + record.patch.size
                     continue

@@ -84,6 +84,7 @@ class Node:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.reconciler.run)
+            nursery.start_soon(self._conversations.run)
             nursery.start_soon(self.heads.follow_gossip)
             nursery.start_soon(self._dialler.run, self.transport)
             if secret := self.identity.channel_secret:

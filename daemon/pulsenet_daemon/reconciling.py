@@ -18,6 +18,8 @@ from pulsenet_daemon.work import Activity, Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
 
+_GLANCE_SECONDS = 0.5  # Between looks at the copy's times, however often news comes.
+
 
 class Reconciler:
     def __init__(
@@ -32,6 +34,7 @@ class Reconciler:
         self._activity, self._changes = activity, changes
         self._lock = trio.StrictFIFOLock()
         self._backoff = Backoff(first=1, longest=30)
+        self._glancing = Backoff(first=_GLANCE_SECONDS, longest=_GLANCE_SECONDS)
         self._tried: object = None
         self._stalled_since: float | None = None
         self.fault: str | None = None
@@ -100,8 +103,11 @@ class Reconciler:
 
     async def _step(self) -> None:
         """A try may hash the whole model, so one that failed is repeated only slowly."""
-        if not self.fault:
+        if not self.fault and self._glancing.is_due:
+            self._glancing.next_pause()
             await self._inspect()
+        if not self.fault and self._is_at_rest():
+            return
         situation = self._own_situation(), self._supply()
         if situation != self._tried:
             self._backoff.reset()
@@ -138,6 +144,12 @@ class Reconciler:
         if self._replica.copy is not before:
             self._changes.notify()
 
+    def _is_at_rest(self) -> bool:
+        replica, current = self._replica, self._replica.current
+        at_head = current is not None and current.record.version >= replica.store.chain.head_version
+        return at_head and replica.is_tidy and not replica.is_doubted
+
     def _own_situation(self) -> object:
         replica = self._replica
-        return replica.store.chain.head, replica.copy, replica.holdings, replica.is_tidy
+        head = replica.store.chain.head
+        return head, replica.copy, replica.holdings, replica.is_tidy, replica.is_doubted

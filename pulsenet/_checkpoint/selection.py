@@ -53,7 +53,7 @@ def select(path: Path, *, whole: bool = True) -> Selection:
         return Selection({path.name: path}, [])
 
     selection = Selection({}, [])
-    for entry, wanted in _walk(path):
+    for entry, wanted in _walk(path, whole):
         name = entry.relative_to(path).as_posix()
         if wanted:
             selection.files[name] = entry
@@ -76,7 +76,7 @@ def is_companion(name: str) -> bool:
     return not name.endswith((SUFFIX, f"{SUFFIX}.index.json"))
 
 
-def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
+def _walk(folder: Path, whole: bool) -> Iterator[tuple[Path, bool]]:
     for entry in sorted(folder.iterdir()):
         name = entry.name.lower()
         if name.startswith("."):
@@ -85,12 +85,12 @@ def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
             if entry.is_symlink() or _TRAINING_FOLDER.fullmatch(name):
                 yield entry, False
             else:
-                yield from _walk(entry)
+                yield from _walk(entry, whole)
         elif (
             not _WANTED.fullmatch(name) or _TRAINING_FILE.fullmatch(name) or _SECRET.fullmatch(name)
         ):
             yield entry, False
-        elif entry.exists():
+        elif entry.exists() or not whole:
             yield entry, entry.is_file()
         else:
             raise PulsenetError(f"{entry} links to a file that is gone. Restore or download it.")

@@ -11,7 +11,7 @@ from pulsenet._format.messages import Count, Message
 
 FOOTER = struct.Struct("<QI")  # In a file, after the data and its hashes: size, chunk size.
 
-_SMALLEST_CHUNK = 8 << 10
+_SMALLEST_CHUNK = 4 << 10
 _CHUNKS_WANTED = 128  # Enough to spread over many neighbours, and few enough to cost little.
 
 

@@ -165,6 +165,7 @@ class GetChunk(Tagged, frozen=True):
     part: Part
     root: Hash
     chunk: Count
+    can_wait: bool = False  # The asker is still joining, so others' patches matter more.
 
 
 class GetSegment(Tagged, frozen=True):

@@ -7,8 +7,8 @@ dialled it leave, if they have other ways, and a host that has none can always s
 from collections.abc import Sequence
 from typing import NamedTuple
 
-WANTED = 5
-CROWD = 10
+WANTED = 4
+CROWD = 7
 MOST = 120  # Under the transport's limit, so that a member who is turned away can be told why.
 MOST_FOR_ONE_INVITATION = 112
 

@@ -26,9 +26,9 @@ class Kind(Enum):
 
 
 PACKED_SHARE = 0.67  # Of the dense size.
-# What starting from each kind downloads, as a share of the dense size. A neighbour's copy packs
-# as small as an anchor does, but it is gone after a step, so it is the last resort.
-_DOWNLOAD = {Kind.REMOTE_ANCHOR: PACKED_SHARE, Kind.REMOTE_COPY: 1}
+# These download no more, but count as more. An anchor that the publisher did not flag has few
+# holders, who may be slow, and a neighbour's copy is gone after a step.
+_RARE_ANCHOR_SHARE, _COPY_SHARE = 0.9, 1
 
 
 class Start(NamedTuple):
@@ -37,7 +37,12 @@ class Start(NamedTuple):
 
     @property
     def is_remote(self) -> bool:
-        return self.kind in _DOWNLOAD
+        return self.kind in (Kind.REMOTE_ANCHOR, Kind.REMOTE_COPY)
+
+    def cost(self, record: Record) -> float:
+        anchor = PACKED_SHARE if record.anchor else _RARE_ANCHOR_SHARE
+        shares = {Kind.REMOTE_ANCHOR: anchor, Kind.REMOTE_COPY: _COPY_SHARE}
+        return shares.get(self.kind, 0) * record.dense_bytes
 
 
 class Route(NamedTuple):
@@ -122,7 +127,7 @@ def _cheapest(
         for start in (Start(kind, version) for kind in Kind):
             # A seed alone needs no record, since a merged patch can bring its manifest.
             if start in supply.starts and (record or start.kind is Kind.SEED):
-                total = cost + _DOWNLOAD.get(start.kind, 0) * share * (record or target).dense_bytes
+                total = cost + share * start.cost(record or target)
                 if not best or total < best.cost:
                     best = Route(start, steps, target, total)
         for base, part, size in supply.steps_to(record) if record else ():

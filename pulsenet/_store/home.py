@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pulsenet._disk import files, lease
-from pulsenet._errors import BadDataError, PulsenetError, UsageError
+from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
 from pulsenet._format import invitation, limits, messages, signing
 from pulsenet._format.control import sendable
 from pulsenet._format.ticket import Address, Ticket
@@ -169,7 +169,7 @@ def read_contacts(folder: Path) -> tuple[Known, ...]:
     """They are only hints, so a damaged file counts as empty."""
     try:
         return messages.decode((folder / _CONTACTS).read_bytes(), _Contacts, "Contacts").members
-    except (FileNotFoundError, BadDataError):
+    except (FileNotFoundError, BadDataError, NewerFormatError):
         return ()
 
 

@@ -49,7 +49,7 @@ class Merges:
         """Drop those that end before `oldest`, and then the stalest until the rest fit."""
         with self._lock:
             merges = [signed.merge for signed in self._signed.values()]
-            merges.sort(key=lambda merge: (merge.base != BASE_VERSION, -merge.version))
+            merges.sort(key=lambda m: (m.version < oldest, m.base != BASE_VERSION, -m.version))
             for rank, merge in enumerate(merges):
                 room -= merge.patch.size
                 if merge.version < oldest or rank >= MOST_WISHES or (rank > 1 and room < 0):

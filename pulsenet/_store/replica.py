@@ -67,6 +67,10 @@ class Replica:
     def is_tidy(self) -> bool:
         return not self.current or self._tidied == (self.current.folder.path, self.store.losses)
 
+    @property
+    def is_doubted(self) -> bool:
+        return self.copy is not None and self._doubted is self.copy
+
     def doubt(self, copy: Copy | None = None) -> None:
         """Have the next `inspect` hash the copy in use, unless that is no longer `copy`."""
         self._doubted = copy or self.copy
@@ -76,7 +80,7 @@ class Replica:
         self.store.restore_folders()
         if not self._resumed:
             self._resume(on_progress)
-        elif (copy := self.copy) and (self._doubted is copy or copy.stamps != copy.folder.stamps()):
+        elif (copy := self.copy) and (self.is_doubted or copy.stamps != copy.folder.stamps()):
             self._check(copy.record, copy.folder, on_progress)
         elif self.current and linked_copy(self.copies.folder) != self.current.folder.path:
             self.copies.point_at(self.current.folder.path)

@@ -58,8 +58,9 @@ def test_a_model_in_the_hub_cache_means_its_main_snapshot_and_is_read_through_li
         os.unlink,
         lambda path: os.truncate(path, 1500),
         lambda path: path.write_text("version https"),
+        lambda path: (path.unlink(), path.symlink_to("../blobs/gone")),
     ],
-    ids=["missing", "truncated", "pointer"],
+    ids=["missing", "truncated", "pointer", "dangling"],
 )
 def test_a_bad_shard_costs_only_its_own_tensors(tmp_path, damage):
     damage(saved(tmp_path) / FIRST)

@@ -28,7 +28,20 @@ def test_a_rate_is_read_in_bits_or_bytes_as_it_is_spelled(text, bytes_per_second
 
 @pytest.mark.parametrize(
     "text",
-    ["", "200", "200M", "MB/s", "-5MB", "1e9B", "infMB", "1,5MB", "5MB/h", "5iB", "\u0665MB"],
+    [
+        "",
+        "200",
+        "200M",
+        "MB/s",
+        "-5MB",
+        "1e9B",
+        "infMB",
+        "1,5MB",
+        "25mb/s",
+        "5MB/h",
+        "5iB",
+        "\u0665MB",
+    ],
     ids=ascii,
 )
 def test_a_rate_that_would_take_a_guess_is_refused_with_examples(text):
@@ -48,7 +61,8 @@ def test_the_parts_of_a_duration_add_up(text, seconds):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "30", "d", "-1d", "1h30", "1,5h", "1.5.5h", "1e3s", "5ms", "1 month", "2027-01-01"]
+    "text",
+    ["", "30", "d", "-1d", "1h30", "1,5h", "1.5.5h", "1e3s", "5ms", "1 month", "6M", "2027-01-01"],
 )
 def test_a_duration_that_would_take_a_guess_is_refused_with_examples(text):
     with pytest.raises(UsageError, match=r"^--expires takes a duration, such as 30d"):

@@ -77,6 +77,11 @@ def test_a_second_node_on_one_folder_leaves_the_first_running(pair):
         ("trainer", ["publish", ".", "--label", "oops"], 2, "KEY=VALUE"),
         ("new", ["serve", "--listen", "7857"], 2, "HOST:PORT"),
         ("new", ["serve", *LOOPBACK, "--peer", "127.0.0.1:1"], 2, "not a peer's address"),
+        ("new", ["serve", *LOOPBACK, "--advertise", "0.0.0.0:1"], 2, "public IP or name"),
+        ("new", ["serve", *LOOPBACK, "--max-upload", "200"], 2, "such as 200Mbit"),
+        ("new", ["serve", *LOOPBACK, "--base", "absent"], 1, "absent does not exist"),
+        ("trainer", ["invite", "--expires", "30"], 2, "such as 30d"),
+        ("trainer", ["revoke", "nobody"], 1, "No invitation is named"),
     ],
 )
 def test_a_mistake_is_named(pair, node, arguments, status, message):

@@ -27,7 +27,7 @@ def test_a_blob_file_is_its_data_its_hashes_and_a_footer(tmp_path):
 @pytest.mark.parametrize(
     ("size", "chunk_size"),
     [
-        (0, 1 << 13),
+        (0, 1 << 12),
         (1 << 20, 1 << 14),
         (1 << 21, 1 << 15),
         (100 << 20, 1 << 20),

@@ -1,11 +1,13 @@
 """A trainer and its peers, each with a data folder, that can be stopped and started."""
 
-from contextlib import ExitStack
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import trio
 
 from checkpoints import Run, files_of
-from memory_network import MemoryNetwork
+from memory_network import Bottleneck, MemoryNetwork
 from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import open_all
 from pulsenet._format import control
@@ -15,6 +17,22 @@ from pulsenet_daemon import requests
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.work import explained
+
+
+@contextmanager
+def timeless():
+    """Blocking work runs inline, so that no time passes on a mock clock while it does."""
+
+    async def run_inline(work, *arguments, limiter=None):
+        await trio.lowlevel.checkpoint()
+        return work(*arguments)
+
+    with (
+        mock.patch.object(trio.to_thread, "run_sync", run_inline),
+        mock.patch.object(trio.from_thread, "check_cancelled", lambda: None),
+        mock.patch("os.fsync", lambda descriptor: None),
+    ):
+        yield
 
 
 class Cluster:
@@ -33,19 +51,33 @@ class Cluster:
         identity = home.peer_identity(self.folder / name, ticket or self.ticket)
         return await self._start(name, role, identity, **settings)
 
+    async def peers(self, count, **settings):
+        return [await self.peer(f"peer-{number}", **settings) for number in range(count)]
+
+    def shape(self, bytes_per_second, delay=0.01, site_of=lambda name: name):
+        """Give each site a link of that rate each way. Inside a site there is no limit or delay."""
+        up, down = (defaultdict(lambda: Bottleneck(bytes_per_second)) for _ in "ud")
+
+        def path(sender, receiver):
+            here, there = site_of(sender), site_of(receiver)
+            return (0, []) if here == there else (delay, [up[here], down[there]])
+
+        self.network.path = path
+        return up, down
+
     async def stop(self, node):
         scope, stopped = self._stops.pop(node)
         scope.cancel()
         await stopped.wait()
 
-    async def publish(self, trainer, steps=1, folder=None, step=None):
+    async def publish(self, trainer, steps=1, folder=None, step=None, pause=0.1):
         for _ in range(steps):
             checkpoint = folder or self.run.step()
             with open_all(select(checkpoint).files) as descriptors:
                 request = control.Publish(list(descriptors), step, {})
                 record = (await ask(trainer, request, descriptors)).record
             self.published[record.version] = files_of(checkpoint)
-            await trio.sleep(0.1)
+            await trio.sleep(pause)
         return record
 
     async def expect(self, node, version=None, seconds=5):

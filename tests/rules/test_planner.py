@@ -16,7 +16,9 @@ DENSE = 1_000_000
 def history(patch_sizes):
     """Newest first. A size of None is a version without a patch."""
     patches = (size and Blob(bytes(32), size, 4 << 20) for size in patch_sizes)
-    return [record(v, patch=patch, dense_bytes=DENSE) for v, patch in enumerate(patches, 1)][::-1]
+    return [
+        record(v, patch=patch, dense_bytes=DENSE, anchor=True) for v, patch in enumerate(patches, 1)
+    ][::-1]
 
 
 def plan(records, lowest, supply, share=1):
@@ -102,6 +104,12 @@ def test_a_seed_alone_needs_no_record_of_its_version():
     recent, merged = TEN[:3], has(merged=[(1, 10, 300_000)])
     assert plan(recent, 1, Supply(has(), [merged], seed=1)).start == (SEED, 1)
     assert plan(recent, 1, Supply(has(anchors=[1]), [merged])) is None
+
+
+def test_an_anchor_that_all_keep_is_preferred_to_a_newer_one_that_few_do():
+    records = [msgspec.structs.replace(each, anchor=each.version == 8) for each in TEN]
+    route = plan(records, 10, Supply(has(), [ALL, has(None, [9])]))
+    assert route.start == (REMOTE_ANCHOR, 8)
 
 
 def test_a_few_bad_segments_are_fetched_rather_than_a_whole_patch():

@@ -69,6 +69,13 @@ def test_collection_keeps_the_most_useful_that_fit(merges, oldest, room, bases):
     )
 
 
+def test_one_that_has_expired_takes_no_room_from_the_rest(merges):
+    for ends in (1, 10), (2, 13), (3, 13):
+        add(merges, *ends)
+    merges.collect(12, 200)
+    assert held(merges) == [(2, 13), (3, 13)]
+
+
 def test_however_small_they_are_only_a_few_are_kept(merges):
     for base in range(1, MOST_WISHES + 3):
         add(merges, base, 100)

@@ -1,6 +1,7 @@
 """What a link makes of its pings, on a mock clock."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -14,7 +15,8 @@ class Echo:
 
     dialled = True
 
-    def __init__(self, nursery, delays):
+    def __init__(self, nursery, delays, kernel):
+        self.wire = SimpleNamespace(round_trip=kernel)
         self._nursery, self._delays = nursery, iter(delays)
         self._replies, self._unread = trio.open_memory_channel(math.inf)
 
@@ -30,8 +32,8 @@ class Echo:
         await self._replies.send(HEADER.pack(0, PING, ACK, 0, number))
 
 
-async def measured(nursery, delays):
-    muxer = Muxer(Echo(nursery, delays))
+async def measured(nursery, delays, kernel=math.inf):
+    muxer = Muxer(Echo(nursery, delays, kernel))
     nursery.start_soon(muxer.read, None)
     nursery.start_soon(muxer.write)
     nursery.start_soon(muxer.measure)
@@ -46,6 +48,13 @@ async def measured(nursery, delays):
 )
 async def test_the_round_trip_is_that_of_the_quickest_ping(nursery, autojump_clock, delays):
     assert await measured(nursery, delays) == pytest.approx(min(delays))
+
+
+@pytest.mark.parametrize(("ping", "trip"), [(0.01, 0.0002), (0.05, 0.05)], ids=["busy", "proxied"])
+async def test_the_kernels_figure_counts_unless_it_ends_at_a_proxy(
+    nursery, autojump_clock, ping, trip
+):
+    assert await measured(nursery, [ping], kernel=0.0002) == pytest.approx(trip)
 
 
 async def test_a_link_counts_as_far_until_it_is_measured(nursery, autojump_clock):

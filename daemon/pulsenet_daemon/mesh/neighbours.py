@@ -13,7 +13,6 @@ from pulsenet._format.holdings import Holdings, Part
 from pulsenet._format.invitation import TRAINER, Invitation
 from pulsenet._format.wire import Have, Hello, Member, Place, Report, Request, Wishes
 from pulsenet._rules.bitsets import bits_of
-from pulsenet._rules.tree import NEAR_SECONDS
 from pulsenet_daemon.transport import FETCH_PROTOCOL, Link, Stream
 
 log = logging.getLogger("pulsenet.network")
@@ -35,6 +34,9 @@ class Neighbour:
     def __init__(self, link: Link, admitted: Admitted) -> None:
         self.link, self.id = link, link.peer_id
         self.hello, self.invitation, self.was_dialled = admitted
+        self.is_trainer = self.invitation.name == TRAINER  # Which is signed, unlike a role.
+        self.is_linked = True
+        self.is_near = False  # In this node's site, as the tree has it.
         self.report: Report | None = None
         self.place: Place | None = None
         self.wishes = Wishes()
@@ -49,20 +51,12 @@ class Neighbour:
         self._idle_streams: list[Stream] = []
 
     @property
-    def is_linked(self) -> bool:
-        return not self.scope.cancel_called
-
-    @property
-    def is_trainer(self) -> bool:
-        return self.invitation.name == TRAINER  # Which is signed, unlike a role.
-
-    @property
-    def is_near(self) -> bool:
-        return self.link.round_trip < NEAR_SECONDS
-
-    @property
     def is_child(self) -> bool:
         return bool(self.place and self.place.is_child)
+
+    @property
+    def is_gateway(self) -> bool:
+        return not self.place or self.place.way.gateway == self.id
 
     @property
     def holdings(self) -> Holdings:
@@ -94,6 +88,7 @@ class Neighbour:
                 "Dropped %s (%s), which sent bad data: %s", self.hello.name, self.id, offence
             )
             self.offence = offence
+        self.is_linked = False
         self.scope.cancel()
 
     async def ask(self, request: Request, limit: int) -> bytes:
@@ -117,7 +112,7 @@ class Neighbours:
 
     def __iter__(self) -> Iterator[Neighbour]:
         """Those that are linked, and have said where they are."""
-        return iter([each for each in self.linked() if each.report])
+        return iter([each for each in self._linked.values() if each.is_linked and each.report])
 
     def __contains__(self, peer_id: str) -> bool:
         return peer_id in self._linked
@@ -137,7 +132,7 @@ class Neighbours:
             with neighbour.scope:
                 yield
         finally:
-            neighbour.scope.cancel()
+            neighbour.drop()
             log.info("The link to %s has ended.", neighbour.hello.name)
             del self._linked[neighbour.id]
             if neighbour.offence:

@@ -23,15 +23,26 @@ class Tree:
     @property
     def is_gateway(self) -> bool:
         """Whether it is this node that fetches from afar for its site."""
-        return not (self.parent and self.parent.is_near)
+        return self._way.gateway == self._own_id
 
     @property
     def children(self) -> list[Neighbour]:
         return [each for each in self._neighbours if each.is_child and not each.conflict]
 
     def refresh(self) -> None:
-        if self._is_trainer:
-            return
+        if not self._is_trainer:
+            self._choose_parent()
+        # A busy host can make one link look far. Both ends agree on the gateway in any case.
+        for each in self._neighbours.linked():
+            each.is_near = bool(each.place and each.place.way.gateway == self._way.gateway)
+
+    def feed(self, neighbour: Neighbour) -> Feed:
+        def place() -> Place:
+            return Place(self._way, len(self._neighbours.linked()), neighbour is self.parent)
+
+        return on_change(place)
+
+    def _choose_parent(self) -> None:
         usable = {n.id: n for n in self._neighbours if not (n.is_child or n.conflict)}
         offers = (Offer(n.id, n.place.way, n.link.round_trip) for n in usable.values() if n.place)
         way, chosen = choose_way(self._own_id, offers, self.parent.id if self.parent else None)
@@ -39,9 +50,3 @@ class Tree:
         if (way, parent) != (self._way, self.parent):
             self._way, self.parent = way, parent
             self._changes.notify()
-
-    def feed(self, neighbour: Neighbour) -> Feed:
-        def place() -> Place:
-            return Place(self._way, len(self._neighbours.linked()), neighbour is self.parent)
-
-        return on_change(place)

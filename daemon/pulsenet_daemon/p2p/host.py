@@ -1,6 +1,7 @@
 """Accept and dial connections, admit their peers, and keep one link to each."""
 
 import logging
+import math
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -28,6 +29,7 @@ MAX_NEWCOMERS = 128  # Inbound connections that are not yet links.
 ADMISSION_SECONDS = 10
 DIAL_SECONDS = 15
 PROBE_SECONDS = 2
+INTERFACES_SECONDS = 10  # Between listings of the host's, which are slow.
 ACCEPT_PAUSE_SECONDS = 0.1
 
 
@@ -71,6 +73,7 @@ class Host:
         identity = ed25519.create_new_key_pair(identity_seed)
         self.peer_id = peer_id_of(identity_seed)
         self._ip, self._port = listener.socket.getsockname()[:2]
+        self._listed, self._listed_at = list[str](), -math.inf
         self._handler = handler
         self._nursery = nursery
         self._noise = Noise(identity)
@@ -85,7 +88,10 @@ class Host:
     @property
     def addresses(self) -> list[str]:
         chosen = [f"{place}/p2p/{self.peer_id}" for place in self.advertised]
-        return chosen or own_addresses(self._ip, self._port, self.peer_id)
+        if not chosen and trio.current_time() > self._listed_at + INTERFACES_SECONDS:
+            self._listed = own_addresses(self._ip, self._port, self.peer_id)
+            self._listed_at = trio.current_time()
+        return chosen or self._listed
 
     @property
     def bytes_sent(self) -> int:

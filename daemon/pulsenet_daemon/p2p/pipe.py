@@ -72,7 +72,7 @@ class MessageStream:
         await trio.lowlevel.checkpoint()
         length, unsent = len(message).to_bytes(LENGTH_BYTES), memoryview(message)
         while length or unsent:
-            size = await pace(len(unsent)) if pace else len(unsent)
+            size = await pace(len(unsent)) if pace and unsent else len(unsent)
             await self._pipe.write(length, unsent[:size])
             length, unsent = b"", unsent[size:]
 

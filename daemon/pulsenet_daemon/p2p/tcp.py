@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import socket
+import struct
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ READ_BYTES = 256 << 10
 UNSENT_BYTES = 128 << 10  # A small message waits behind all that the kernel has not yet sent.
 CONNECT_SECONDS = 8
 LINGER_SECONDS = 1
+PACKET_BYTES = 1400
+MIN_RTT = struct.Struct("=148xI")  # Its place in Linux's `tcp_info`, in microseconds.
 
 _PICK_ANOTHER = "pick another with --listen HOST:PORT."
 
@@ -89,11 +92,21 @@ class Wire:
         self._stream = stream
         self._traffic = traffic
         self._unread = ByteQueue()
+        self._wakes_at = 1
         with suppress(OSError):  # Some sandboxed kernels lack the option.
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
 
+    @property
+    def round_trip(self) -> float:
+        """The kernel's shortest. A busy host does not lengthen it, but it ends at any proxy."""
+        with suppress(OSError, struct.error):
+            info = self._stream.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, MIN_RTT.size)
+            return float(MIN_RTT.unpack(info)[0]) / 1e6 or math.inf
+        return math.inf
+
     async def read_exactly(self, size: int, patience: float = math.inf) -> bytes:
         while len(self._unread) < size:
+            self._wake_at(size - len(self._unread))
             with trio.move_on_after(patience) as wait:
                 self._unread.put(await self._receive())
             if wait.cancelled_caught:
@@ -119,6 +132,13 @@ class Wire:
 
     def close(self) -> None:
         self._stream.socket.close()
+
+    def _wake_at(self, lacking: int) -> None:
+        """On a slow link, waking for each packet of a long message would be most of the work."""
+        if (size := lacking if lacking > PACKET_BYTES else 1) != self._wakes_at:
+            self._wakes_at = size
+            with suppress(OSError):
+                self._stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
 
     async def _receive(self) -> bytes:
         try:

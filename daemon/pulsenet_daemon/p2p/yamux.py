@@ -30,6 +30,7 @@ MAX_OUTBOX_BYTES = (2 * MAX_STREAMS + 1) * MAX_TURN_BYTES
 QUIET_SECONDS = 10
 PING_SECONDS = 20
 UNMEASURED_SECONDS = 0.1
+BUSY_SECONDS = 0.02  # A ping that takes this much longer than the kernel's figure passed a proxy.
 MEASURING_PAUSES = 0.05, 30  # The first, and the longest.
 
 
@@ -162,13 +163,13 @@ class Muxer:
                 raise LinkError("the peer stopped answering")
 
     async def measure(self) -> None:
-        """Time pings. The kernel's figure would end at a proxy, such as a port mapping's."""
+        """Time pings, often at first."""
         pause, longest = MEASURING_PAUSES
         for number in count(1):
             self._timed_ping = number, trio.current_time()
             self.send(PING, SYN, 0, number)
             await trio.sleep(pause)
-            pause = min(2 * pause, longest)
+            pause = min(1.4 * pause, longest)
 
     async def write(self) -> None:
         while True:
@@ -200,8 +201,7 @@ class Muxer:
                 if flags & SYN:
                     self.send(PING, ACK, 0, length)
                 elif length and length == self._timed_ping[0]:
-                    trip = trio.current_time() - self._timed_ping[1]
-                    self._shortest_trip = min(trip, self._shortest_trip or math.inf)
+                    self._note_trip(trio.current_time() - self._timed_ping[1])
                 continue
             if flags & SYN and (opened := self._accept(stream_id)):
                 on_stream(opened)
@@ -237,6 +237,11 @@ class Muxer:
     def _is_full(self, new_id: int) -> bool:
         """The parity of an id tells which side opened the stream."""
         return sum(stream_id % 2 == new_id % 2 for stream_id in self._streams) >= MAX_STREAMS
+
+    def _note_trip(self, ping: float) -> None:
+        kernel = self._session.wire.round_trip
+        trip = min(ping, kernel) if ping < kernel + BUSY_SECONDS else ping
+        self._shortest_trip = min(trip, self._shortest_trip or math.inf)
 
     def _hear(self) -> None:
         self._heard_at = trio.current_time()

@@ -59,12 +59,14 @@ class Downloads:
         self._neighbours, self._changes = neighbours, changes
         self._merging = trio.Lock()  # The node and a child of it may want the same merged patch.
 
-    async def blobs(self, parts: Sequence[Part], on_progress: OnProgress) -> None:
+    async def blobs(
+        self, parts: Sequence[Part], on_progress: OnProgress, can_wait: bool = False
+    ) -> None:
         for part in [each for each in parts if each.kind == MERGED]:
             async with self._merging:
                 if not self._replica.holdings.has(part) and await self._learn_merge(part):
-                    await self._blobs([part], on_progress)
-        await self._blobs([each for each in parts if each.kind != MERGED], on_progress)
+                    await self._blobs([part], on_progress, can_wait)
+        await self._blobs([each for each in parts if each.kind != MERGED], on_progress, can_wait)
 
     async def segments(
         self, version: int, manifest: Manifest, wanted: Iterable[Segment], on_progress: OnProgress
@@ -97,14 +99,14 @@ class Downloads:
         if self._replica.holdings != before:
             self._changes.notify()
 
-    async def _blobs(self, parts: Sequence[Part], on_progress: OnProgress) -> None:
+    async def _blobs(self, parts: Sequence[Part], on_progress: OnProgress, can_wait: bool) -> None:
         blobs = await trio.to_thread.run_sync(lambda: [self._store.blob_of(p) for p in parts])
         waiting = iter([(part, blob) for part, blob in zip(parts, blobs, strict=True) if blob])
         tally = _Tally(sum(blob.size for blob in blobs if blob), on_progress)
 
         async def work() -> None:
             for part, blob in waiting:
-                await self._blob(part, blob, tally)
+                await self._blob(part, blob, tally, can_wait)
 
         async with trio.open_nursery() as nursery:
             for _ in parts[:_BLOBS_AT_ONCE]:
@@ -112,7 +114,7 @@ class Downloads:
         if parts:
             await self.take_stock()  # Neighbours can have them while they are applied here.
 
-    async def _blob(self, part: Part, blob: Blob, tally: _Tally) -> None:
+    async def _blob(self, part: Part, blob: Blob, tally: _Tally, can_wait: bool) -> None:
         shelf, number = self._store.shelf(part)
         if not (hashes := await self._chunk_list(part, blob)):
             return
@@ -126,7 +128,7 @@ class Downloads:
             part,
             blob.root,
             sizes={chunk: blob.extent(chunk)[1] for chunk in lacking},
-            request=lambda chunk: GetChunk(part, blob.root, chunk),
+            request=lambda chunk: GetChunk(part, blob.root, chunk, can_wait),
             take=file.write_chunk,
             have=(1 << blob.chunks) - 1 & ~bits_of(lacking),
         )

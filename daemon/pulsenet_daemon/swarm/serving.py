@@ -15,7 +15,7 @@ from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.swarm.answers import Answers
 from pulsenet_daemon.swarm.uplink import Uplink
-from pulsenet_daemon.transport import LinkError, Stream
+from pulsenet_daemon.transport import LinkError, Pace, Stream
 
 _THREADS = 4  # For bulk, and as many for the rest.
 _BULK_REPLIES = 24  # At once. Each holds a segment in memory until its reader has taken it.
@@ -56,15 +56,20 @@ class Server:
         with suppress(LinkError):  # A neighbour closes a stream to take back its requests.
             while True:
                 request = _decoded(await stream.receive(limits.REQUEST_BYTES))
-                part = getattr(request, "part", None)
-                is_bulk = part.is_bulk if part else isinstance(request, wire.GetSegment)
-                is_bulk &= not isinstance(request, wire.GetChunkList)
+                is_bulk = _is_bulk(request)
                 async with turns[is_bulk], self._bulk_room if is_bulk else nullcontext():
                     reply = await trio.to_thread.run_sync(
                         self._job(neighbour, request), limiter=self._threads[is_bulk]
                     )
-                    is_patch = part is not None and part.kind == PATCH
-                    await stream.send(reply, self._uplink.pace(is_patch, is_bulk))
+                    await stream.send(reply, self._pace(request))
+
+    def _pace(self, request: wire.Request | None) -> Pace:
+        if _is_bulk(request) or (isinstance(request, wire.GetChunk) and request.can_wait):
+            return self._uplink.give_way
+        is_patch = (
+            isinstance(request, wire.GetChunk | wire.GetUnsent) and request.part.kind == PATCH
+        )
+        return self._uplink.hurry if is_patch else self._uplink.meter
 
     def _job(self, neighbour: Neighbour, request: wire.Request | None) -> Callable[[], bytes]:
         if isinstance(request, wire.GetUnsent):
@@ -73,6 +78,12 @@ class Server:
         elif request:
             return partial(self._answers.named, request)
         return lambda: wire.NOT_HELD
+
+
+def _is_bulk(request: wire.Request | None) -> bool:
+    if isinstance(request, wire.GetChunk | wire.GetUnsent):
+        return request.part.is_bulk
+    return isinstance(request, wire.GetSegment)
 
 
 def _decoded(encoded: bytes) -> wire.Request | None:

@@ -31,10 +31,13 @@ class Transfer:
     is_over: bool = False
 
     def __post_init__(self) -> None:
+        self.spares_trainer = self.spares_site = not self.is_prelude
         self.wanted = bits_of(self.sizes)
         self.largest = max(self.sizes.values(), default=0)
         self.mean = sum(self.sizes.values()) // max(len(self.sizes), 1)
-        self.stirred_at = trio.current_time()  # When a piece was last asked for, or came.
+        self._begun_at = trio.current_time()
+        self.stirred_at = self._begun_at  # When a piece was last asked for, or came.
+        self.seconds_per_piece = 0.0
 
     @property
     def is_awaited(self) -> bool:
@@ -55,3 +58,6 @@ class Transfer:
             self.have |= 1 << piece
             self.done_bytes += self.sizes[piece]
             self.stirred_at = trio.current_time()
+            self.seconds_per_piece = (
+                (self.stirred_at - self._begun_at) * self.mean / self.done_bytes
+            )

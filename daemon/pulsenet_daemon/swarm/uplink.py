@@ -4,8 +4,6 @@ import math
 
 import trio
 
-from pulsenet_daemon.transport import Pace
-
 _SLICE_BYTES = 128 << 10
 _SLICE_SECONDS = 0.02
 _LEAST_SLICE_BYTES = 1 << 10
@@ -17,31 +15,30 @@ _YIELDED_SHARE, _RESERVE_SECONDS = 0.5, 15.0
 
 
 class Uplink:
+    """Each method is a `Pace`."""
+
     def __init__(self, bytes_per_second: float | None) -> None:
         self._rate = bytes_per_second
         self._free_at = self._hurried_until = self._reckoned_at = -math.inf
         self._reserve = _RESERVE_SECONDS
 
-    def pace(self, is_patch: bool, is_bulk: bool) -> Pace:
-        return self._hurry if is_patch else self._give_way if is_bulk else self._meter
-
-    async def _hurry(self, left: int) -> int:
+    async def hurry(self, left: int) -> int:
         now = trio.current_time()
         earned = (now - self._reckoned_at) * _YIELDED_SHARE
         self._reserve, self._reckoned_at = min(self._reserve + earned, _RESERVE_SECONDS), now
         since = max(now, self._hurried_until)
         extension = min(now + _HURRY_SECONDS - since, self._reserve)
         self._hurried_until, self._reserve = since + extension, self._reserve - extension
-        return await self._meter(left)
+        return await self.meter(left)
 
-    async def _give_way(self, left: int) -> int:
+    async def give_way(self, left: int) -> int:
         deadline = trio.current_time() + _LONGEST_YIELD_SECONDS
         while trio.current_time() < min(self._hurried_until, deadline):
             await trio.sleep_until(min(self._hurried_until, deadline))
         is_hurried = trio.current_time() < self._hurried_until
-        return await self._meter(min(left, _LEAST_SLICE_BYTES) if is_hurried else left)
+        return await self.meter(min(left, _LEAST_SLICE_BYTES) if is_hurried else left)
 
-    async def _meter(self, left: int) -> int:
+    async def meter(self, left: int) -> int:
         """Senders take slices in turn, so each gets an equal share."""
         size = min(left, _SLICE_BYTES)
         if self._rate:
