@@ -14,8 +14,9 @@ MOST_FOR_ONE_INVITATION = 112
 
 _CHOSEN_WANTED = 2  # Links that it dialled itself, so that newcomers alone cannot surround it.
 _CLOSE_WANTED = 3
+_FAR_WANTED = 3
 _WAYS_KEPT = 3
-_LIKE_WAYS_KEPT = 2
+_NEAR_WAYS_KEPT = 2
 
 
 class Tie(NamedTuple):
@@ -39,11 +40,20 @@ def seeks_close(ties: Sequence[Tie]) -> bool:
     return len(ties) < CROWD and sum(tie.is_close for tie in ties) < _CLOSE_WANTED
 
 
-def chance_to_leave(tie: Tie, others: Sequence[Tie]) -> float:
+def seeks_far(ties: Sequence[Tie]) -> bool:
+    """For a site's gateway, which would otherwise need a copy of its own from the trainer."""
+    far = sum(not tie.is_near for tie in ties)
+    return far < _FAR_WANTED and len(ties) < CROWD + _FAR_WANTED
+
+
+def chance_to_leave(tie: Tie, others: Sequence[Tie], is_gateway: bool = True) -> float:
     """For one tick. All decide alone, so each goes only with the share that is too many."""
     ways = [other for other in others if not other.is_child]
-    like_ways = sum(other.is_near == tie.is_near for other in ways)
-    can_go = len(ways) >= _WAYS_KEPT and like_ways >= _LIKE_WAYS_KEPT
+    if tie.is_near:
+        has_like = sum(way.is_near for way in ways) >= _NEAR_WAYS_KEPT
+    else:
+        has_like = not is_gateway or sum(not way.is_near for way in ways) >= _FAR_WANTED
+    can_go = len(ways) >= _WAYS_KEPT and has_like
     if not (tie.was_dialled and tie.links > WANTED and can_go):
         return 0
     most = max(tie.links, len(others) + 1)

@@ -8,6 +8,7 @@ from pulsenet._rules.bitsets import any_of
 
 _GRACE_SECONDS = 1
 _SLOWER = 4  # How many times slower than another a neighbour may be, and still be used.
+_PIECES_AHEAD = 20  # That share the links with one piece on its way through the swarm.
 _LOW_RATE = 100_000  # Bytes a second. Until it is measured, a link is taken to be this slow.
 
 
@@ -67,6 +68,6 @@ def rarest(pieces: int, providers: Iterable[Provider]) -> int:
     return any_of(pieces & ~twice or pieces & ~thrice or pieces)
 
 
-def patience(piece_bytes: int) -> float:
-    """How long a piece may take to come round through other nodes, in seconds."""
-    return 2 * _GRACE_SECONDS + piece_bytes / _LOW_RATE
+def patience(piece_bytes: int, rate: float = 0) -> float:
+    """The seconds in which a piece should come round through others, if pieces come at `rate`."""
+    return 2 * _GRACE_SECONDS + piece_bytes / max(rate / _PIECES_AHEAD, _LOW_RATE)

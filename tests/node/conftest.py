@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -16,7 +17,8 @@ async def cluster(tmp_path, nursery):
         await trio.sleep(1200)
         raise TimeoutError("the test hung")
 
-    random.seed(0)
+    for chance in random, trio._core._run._r:  # The second orders trio's tasks.
+        chance.seed(os.environ.get("SEED", "0"))
     nursery.start_soon(fail_if_hung)
     with timeless():
         yield Cluster(tmp_path, nursery)

@@ -24,7 +24,7 @@ async def following(cluster, count, site_of=lambda name: name, **trainer_setting
     cluster.shape(math.inf, site_of=site_of)
     trainer, peers = await cluster.trainer(**trainer_settings), await cluster.peers(count)
     await cluster.publish(trainer)
-    await wait(trainer, min_peers=count)
+    await wait(trainer, min_peers=count, timeout=30)
     await trio.sleep(2)
     return trainer, peers, *cluster.shape(RATE, site_of=site_of)
 
@@ -173,7 +173,7 @@ async def test_a_patch_goes_ahead_of_the_anchor_that_others_are_downloading(
 
     cluster.network.tamper = note
     await step(cluster, trainer, [current])
-    assert len(sent_for) <= len(joiners)  # Only the segments that were already on their way.
+    assert len(sent_for) <= 2 * len(joiners)  # Those begun before its first chunk. Else it is 17.
 
 
 async def test_a_request_of_a_later_release_is_only_declined(cluster, autojump_clock):

@@ -1,7 +1,15 @@
 import pytest
 
 from pulsenet._rules import linking
-from pulsenet._rules.linking import CROWD, WANTED, Tie, chance_to_leave, seeks_any, seeks_close
+from pulsenet._rules.linking import (
+    CROWD,
+    WANTED,
+    Tie,
+    chance_to_leave,
+    seeks_any,
+    seeks_close,
+    seeks_far,
+)
 from pulsenet_daemon.p2p.host import MAX_LINKS
 
 USUAL, CROWDED, INBOUND = Tie(links=WANTED), Tie(links=4 * CROWD), Tie(was_dialled=False)
@@ -26,6 +34,13 @@ def test_a_node_with_links_enough_still_seeks_some_in_its_own_site():
     assert seeks_close([USUAL] * WANTED)
     assert not seeks_close([Tie(is_close=True)] * WANTED)
     assert not seeks_close([USUAL] * CROWD)
+
+
+def test_a_gateway_seeks_ways_out_of_its_site_and_others_there_need_none():
+    site = [Tie(is_near=True)] * CROWD
+    assert seeks_far([*site, CROWDED])
+    assert not seeks_far([*site, USUAL, USUAL, CROWDED])
+    assert chance_to_leave(CROWDED, site, is_gateway=False) > 0
 
 
 @pytest.mark.parametrize(

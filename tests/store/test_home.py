@@ -105,6 +105,11 @@ def test_contacts_that_are_absent_or_cut_short_do_not_stop_a_node(tmp_path):
         assert home.read_contacts(tmp_path) == ()
 
 
+def test_contacts_that_seem_to_be_of_a_later_release_do_not_stop_a_node(tmp_path):
+    (tmp_path / "contacts").write_bytes(golden.CONTACTS.replace(b"format\x01", b"format\x03"))
+    assert home.read_contacts(tmp_path) == ()
+
+
 def test_only_one_node_at_a_time_has_a_folder(tmp_path):
     folder = tmp_path / "new/data"
     refused = pytest.raises(PulsenetError, match=r"already running.*--data-dir")

@@ -50,7 +50,7 @@ async def test_the_round_trip_is_that_of_the_quickest_ping(nursery, autojump_clo
     assert await measured(nursery, delays) == pytest.approx(min(delays))
 
 
-@pytest.mark.parametrize(("ping", "trip"), [(0.01, 0.0002), (0.05, 0.05)], ids=["busy", "proxied"])
+@pytest.mark.parametrize(("ping", "trip"), [(0.01, 0.0002), (0.04, 0.04)], ids=["busy", "proxied"])
 async def test_the_kernels_figure_counts_unless_it_ends_at_a_proxy(
     nursery, autojump_clock, ping, trip
 ):

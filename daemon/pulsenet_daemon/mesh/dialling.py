@@ -77,7 +77,7 @@ class Dialler:
             entry = self._book.get(neighbour.id)
             if entry and not entry.is_pinned and now > entry.left_at + _STAY_AWAY_SECONDS:
                 others = [each for other, each in ties.items() if other is not neighbour]
-                if random.random() < linking.chance_to_leave(tie, others):
+                if random.random() < linking.chance_to_leave(tie, others, self._tree.is_gateway):
                     entry.left_at = now
                     neighbour.drop()
                     return
@@ -106,12 +106,21 @@ class Dialler:
         ties = [_tie(n, closeness(own, n.hello.addresses) > 0) for n in linked]
         pending = (entry for entry in self._dialling if entry.id not in self._neighbours)
         ties += [Tie(is_close=closeness(own, entry.addresses) > 0) for entry in pending]
-        if linking.seeks_close(ties):
-            close = [(closeness(own, e.addresses), e) for e in free if not e.is_trainer]
-            if ranked := [(e.failures, -how, random.random(), e) for how, e in close if how]:
-                return min(ranked)[-1]
+
+        def best(entries: list[Entry]) -> Entry:
+            return min(
+                entries, key=lambda e: (e.failures, e.is_trainer, -e.promise, random.random())
+            )
+
+        close = {entry: closeness(own, entry.addresses) for entry in free if not entry.is_trainer}
+        if linking.seeks_close(ties) and any(close.values()):
+            return min(
+                filter(close.get, close), key=lambda e: (e.failures, -close[e], random.random())
+            )
+        if self._tree.parent and self._tree.is_gateway and linking.seeks_far(ties):
+            return best([entry for entry in free if not close.get(entry)] or free)
         if linking.seeks_any(ties):
-            return min(free, key=lambda e: (e.failures, e.is_trainer, -e.promise, random.random()))
+            return best(free)
         # Each side of a partition soon has links enough, and would never look for the other.
         if (
             not self._tree.reaches_trainer

@@ -80,7 +80,8 @@ class Swarm:
         it at full speed and pass it on, and one message names several.
         """
         least, most = _PAUSES
-        gap = self._shown[-1].seconds_per_piece if self._shown else 0
+        newest = self._shown[-1] if self._shown else None
+        gap = newest.mean / newest.rate if newest and newest.rate else 0
         return random.uniform(0, 2) * min(max(_PIECES_PER_HAVE * gap, least), most)
 
     async def _drive(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
@@ -102,9 +103,11 @@ class Swarm:
             was_offered = bool(providers)
             quiet = trio.current_time() - transfer.stirred_at
             is_helped = any(each.is_fetching(transfer.part) for each in self._neighbours)
-            patience = picking.patience(transfer.largest) if is_helped else _UNHELPED_SECONDS
+            patience = picking.patience(transfer.largest, transfer.rate)
             if providers:
-                self._ease(transfer, providers, quiet / patience)
+                self._ease(
+                    transfer, providers, quiet / (patience if is_helped else _UNHELPED_SECONDS)
+                )
             elif not transfer.is_awaited and (not is_helped or quiet > patience + PATIENCE_SECONDS):
                 return
             with trio.move_on_after(_GLANCE_SECONDS):

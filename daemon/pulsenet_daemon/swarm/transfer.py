@@ -37,7 +37,7 @@ class Transfer:
         self.mean = sum(self.sizes.values()) // max(len(self.sizes), 1)
         self._begun_at = trio.current_time()
         self.stirred_at = self._begun_at  # When a piece was last asked for, or came.
-        self.seconds_per_piece = 0.0
+        self.rate = 0.0  # Bytes a second, up to the last piece.
 
     @property
     def is_awaited(self) -> bool:
@@ -58,6 +58,4 @@ class Transfer:
             self.have |= 1 << piece
             self.done_bytes += self.sizes[piece]
             self.stirred_at = trio.current_time()
-            self.seconds_per_piece = (
-                (self.stirred_at - self._begun_at) * self.mean / self.done_bytes
-            )
+            self.rate = self.done_bytes / max(self.stirred_at - self._begun_at, 1e-6)
