@@ -148,19 +148,20 @@ async def test_a_base_is_published_once_and_ahead_of_any_step(cluster, autojump_
     assert trainer.status().head == 2
 
 
+@pytest.mark.parametrize("pause", [2, 0.25], ids=["slow steps", "a segment outlasts its anchor"])
 async def test_a_join_that_outlasts_every_anchor_ends_and_fetches_nothing_twice(
-    cluster, autojump_clock
+    cluster, autojump_clock, pause
 ):
-    cluster.run = Run(cluster.folder / "run", [20_000] * 30)
+    cluster.run = Run(cluster.folder / "run", [20_000] * 30, share=0.0002)
     trainer = await cluster.trainer(anchor_every=1, max_upload=40_000)
     record = await cluster.publish(trainer)
     replies, peer = fetched(cluster, "peer"), await cluster.peer()
     while not peer.status().version:
-        assert (await cluster.publish(trainer, pause=2)).version < 20
+        assert (await cluster.publish(trainer, pause=pause)).version < 60 / pause
     assert peer.status().version > 6
     assert sum(size > 20_000 for _, size in replies.elements()) == 30
     await cluster.expect(peer, seconds=20)
-    assert size_of(replies) < 0.9 * record.dense_bytes
+    assert size_of(replies) < 0.7 * record.dense_bytes + 3500 * peer.status().version
 
 
 async def test_a_join_goes_on_where_it_was_after_a_restart(cluster, autojump_clock):

@@ -41,6 +41,15 @@ async def test_a_revoked_ticket_is_shut_out_by_every_member(cluster, autojump_cl
     assert await wait(trainer, fleet=1, timeout=0) == 2
 
 
+async def test_a_host_that_ignores_its_revocation_gets_nothing_either(cluster, autojump_clock):
+    trainer, _, guests = await with_guest(cluster)
+    for guest in guests:
+        guest.standing.learn = lambda _: trio.sleep(0)
+    await ask(trainer, control.Revoke("guest"))
+    await cluster.publish(trainer, pause=20)
+    assert [guest.status().version for guest in guests] == [1, 1]
+
+
 async def test_an_expiry_closes_live_links(cluster, autojump_clock, monkeypatch):
     trainer, _, guests = await with_guest(cluster, seconds=3600)
     later = time.time() + 3601

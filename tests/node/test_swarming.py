@@ -64,6 +64,16 @@ async def test_a_site_pulls_one_copy_over_its_link(cluster, autojump_clock):
     assert floors < 2
 
 
+async def test_a_site_that_joins_a_running_fleet_pulls_one_anchor(cluster, autojump_clock):
+    def site_of(name):
+        return name.partition("-")[0] if name.startswith("new") else name
+
+    trainer, _, _, down = await following(cluster, 3, site_of)
+    for peer in [await cluster.peer(f"new-{number}") for number in range(4)]:
+        await cluster.expect(peer, seconds=90)
+    assert down["new"].carried < 1.5 * trainer.replica.current.record.patch_bytes
+
+
 async def test_peers_that_cannot_reach_each_other_lose_no_time_waiting_to(cluster, autojump_clock):
     cluster.network.behind_nat = {"peer-0", "peer-1"}
     trainer, peers, _, _ = await following(cluster, 2)
