@@ -18,7 +18,7 @@ from pulsenet_daemon.mesh.fleet import Fleet
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.mesh.standing import Standing
 from pulsenet_daemon.mesh.tree import Tree
-from pulsenet_daemon.swarm.fetching import Swarm
+from pulsenet_daemon.swarm.fetching import Fetcher
 from pulsenet_daemon.swarm.serving import Server, Turns
 from pulsenet_daemon.transport import STATUS_PROTOCOL, LinkError, Stream
 from pulsenet_daemon.wishing import Wishing
@@ -37,7 +37,7 @@ class Conversations:
     book: Book
     tree: Tree
     fleet: Fleet
-    swarm: Swarm
+    fetcher: Fetcher
     server: Server
     wishing: Wishing
     changes: Changes
@@ -47,7 +47,7 @@ class Conversations:
         self._topics = (
             Topic(self.changes, lambda: _PAUSE_SECONDS),
             Topic(self.fleet.changes, lambda: _PAUSE_SECONDS),
-            Topic(self.swarm.news, self.swarm.pause),
+            Topic(self.fetcher.news, self.fetcher.pause),
         )
 
     async def run(self) -> None:
@@ -61,7 +61,7 @@ class Conversations:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._tell, neighbour)
             nursery.start_soon(self._listen, neighbour, heard)
-            nursery.start_soon(self.swarm.attend, neighbour)
+            nursery.start_soon(self.fetcher.attend, neighbour)
             while True:
                 protocol, stream = await neighbour.link.accept()
                 if protocol == STATUS_PROTOCOL:
@@ -75,7 +75,7 @@ class Conversations:
         general = [self.standing.feed(neighbour), self.tree.feed(neighbour), self._reports()]
         general += self.wishing.feed(neighbour), self.book.feed(neighbour)
         of_fleet = [self.fleet.watch_feed(neighbour), self.fleet.roster_feed(neighbour)]
-        of_pieces = [self.swarm.feed(neighbour)]
+        of_pieces = [self.fetcher.feed(neighbour)]
         async with trio.open_nursery() as nursery:
             for topic, feeds in zip(self._topics, (general, of_fleet, of_pieces), strict=True):
                 nursery.start_soon(topic.tell, feeds, stream, speaking)
@@ -113,9 +113,9 @@ class Conversations:
             case wire.Have():
                 if not neighbour.is_fetching(news.part):
                     self.changes.notify()
-                    self.swarm.news.notify()
+                    self.fetcher.news.notify()
                 neighbour.note_pieces(news)
-                self.swarm.changes.notify()
+                self.fetcher.changes.notify()
             case wire.Report():
                 await self._hear_report(neighbour, news)
             case wire.Place():

@@ -25,6 +25,8 @@ from pulsenet_daemon.work import Activity, Changes
 
 log = logging.getLogger("pulsenet.node")
 
+_STEPS_OF_SLACK = 4
+
 
 class UnavailableError(Exception):
     def __init__(self, items: Iterable[Start | Part]) -> None:
@@ -140,9 +142,8 @@ class Gatherer:
             sizes = {version: _bytes_among(manifest, held) for version, manifest in begun.items()}
             sizes.pop(route.start.version, None)
             carried = worth_carrying(sizes, target, store.chain.record, supply)
-            newest = sorted(begun)[
-                -ANCHORS_KEPT:
-            ]  # Their patches may only be out of reach for now.
+            # The patches of the newest may be out of reach only for now.
+            newest = sorted(begun)[-ANCHORS_KEPT:]
             store.drop_downloads(position, {route.start.version, *carried, *newest})
             return {version: begun[version] for version in carried}, store.segments.hashes()
 
@@ -180,16 +181,14 @@ class Gatherer:
             raise UnavailableError([route.start])
 
     async def _keep_up(self, version: int) -> None:
-        """Fetch new patches while neighbours have them, for as long as they beat a new start."""
-        spent = 0
-        while True:
+        """Fetch new patches while neighbours have them, unless they outpace the link."""
+        chain, spent = self._store.chain, 0
+        most_lag = chain.head_version - version + _STEPS_OF_SLACK
+        while chain.head_version - version <= most_lag:
             changed, part = self._changes.upcoming, Part(PATCH, version + 1)
-            if record := self._store.chain.record(part.version):
-                if (
-                    not record.patch
-                    or spent + record.patch.size > PACKED_SHARE * record.dense_bytes
-                ):
-                    return
+            if record := chain.record(part.version):
+                if not record.patch or spent > PACKED_SHARE * record.dense_bytes:
+                    return  # A new start would cost less.
                 if self.supply().cost(part, record.patch.size):
                     await self._downloads.blobs([part], unwatched, can_wait=True)
                 if self._replica.holdings.has(part):

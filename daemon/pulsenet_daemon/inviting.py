@@ -24,7 +24,7 @@ def invite(node: Node, secret: bytes, request: control.Invite) -> control.Invite
     guests.note_invited(node.settings.data_dir, name)
     met = [entry for entry in node.book if entry.id in node.neighbours]
     # One that this node has dialled is known to take a dial, and matters most if this one cannot.
-    met.sort(key=lambda entry: (not entry.reached, -entry.promise))
+    met.sort(key=lambda entry: (not entry.reached, -entry.promise()))
     members = ([entry.reached] if entry.reached else entry.contact.addresses for entry in met)
     ticket = Ticket(membership, for_ticket(node.transport.addresses, members))
     return control.Invited(name, encode_ticket(ticket), expires)

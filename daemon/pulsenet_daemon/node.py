@@ -13,6 +13,7 @@ from pulsenet._store.replica import Replica
 from pulsenet_daemon.building import Builder
 from pulsenet_daemon.conversation import Conversations
 from pulsenet_daemon.gathering import Gatherer
+from pulsenet_daemon.granting import grant
 from pulsenet_daemon.heads import Heads
 from pulsenet_daemon.mesh.admission import Door
 from pulsenet_daemon.mesh.book import Book
@@ -24,7 +25,7 @@ from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.reconciling import Reconciler
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.swarm.downloads import Downloads
-from pulsenet_daemon.swarm.fetching import Swarm
+from pulsenet_daemon.swarm.fetching import Fetcher
 from pulsenet_daemon.swarm.serving import Server
 from pulsenet_daemon.transport import Link, Stream, Transport
 from pulsenet_daemon.wishing import Wishing
@@ -57,16 +58,17 @@ class Node:
         self.book = Book(data, neighbours, changes)
         self.book.give(identity.ticket.addresses, settings.peers)
         self.tree = Tree(peer_id, self.is_trainer, neighbours, changes)
-        self.fleet = Fleet(self.member, neighbours, self.tree, self.standing, changes)
+        self.fleet = Fleet(self.member, neighbours, self.tree, self.book, self.standing, changes)
         self._door = Door(self.standing, neighbours, self.book, self._hello)
         self._dialler = Dialler(peer_id, self.book, neighbours, self.tree, self.standing, changes)
 
-        swarm = Swarm(neighbours, self.tree, changes)
-        downloads = Downloads(replica, swarm, neighbours, changes)
+        fetcher = Fetcher(neighbours, self.tree, changes)
+        downloads = Downloads(replica, fetcher, neighbours, changes)
         self._wishing = Wishing(replica, downloads, neighbours, self.tree, changes)
         gatherer = Gatherer(replica, downloads, neighbours, activity, changes)
         builder = Builder(replica, gatherer, downloads, self._wishing, activity, settings.seed)
         self.reconciler = Reconciler(replica, builder, gatherer.supply, activity, changes)
+        self._server = Server(replica, settings.max_upload)
         self._conversations = Conversations(
             replica=replica,
             heads=self.heads,
@@ -74,8 +76,8 @@ class Node:
             book=self.book,
             tree=self.tree,
             fleet=self.fleet,
-            swarm=swarm,
-            server=Server(replica, settings.max_upload),
+            fetcher=fetcher,
+            server=self._server,
             wishing=self._wishing,
             changes=changes,
             report=self._report,
@@ -88,14 +90,16 @@ class Node:
             nursery.start_soon(self.heads.follow_gossip)
             nursery.start_soon(self._dialler.run, self.transport)
             if secret := self.identity.channel_secret:
-                nursery.start_soon(self._wishing.grant, secret)
+                nursery.start_soon(grant, self._wishing, self.replica, secret, self.changes)
             else:
                 nursery.start_soon(self._wishing.carry)
             while True:  # Heartbeats, retries and the watch on the weights all ride on this.
                 self.standing.enforce()
+                self.tree.refresh()
                 await trio.sleep(TICK_SECONDS)
                 self.reconciler.note_lag(self.heads.newest)
-                self.tree.refresh()
+                self._server.review_demand()
+                self.tree.is_ailing = bool(self.reconciler.fault)
                 if not self.activity.progress:
                     self._dialler.thin_out()
                 self.changes.notify()
@@ -108,13 +112,11 @@ class Node:
         neighbour = Neighbour(link, admitted)
         try:
             with self.neighbours.including(neighbour):
-                self.book.meet(neighbour)
+                self.book.note_link(neighbour)
                 self.changes.notify()
                 await self._conversations.hold(neighbour)
         finally:
-            self.book.meet(neighbour)
-            if self.standing.revocations.ending(neighbour.invitation):
-                self.book.forget(neighbour.id)
+            self.book.note_link(neighbour)
             self.fleet.part_from(neighbour)
             self.tree.refresh()
             self.changes.notify()
@@ -186,7 +188,7 @@ class Node:
             version=report.version,
         )
 
-    def _hello(self, proof: bytes) -> Hello:
+    def _hello(self, proof: bytes, revocation: bytes | None) -> Hello:
         return Hello(
             invitation=self.standing.membership.invitation,
             proof=proof,
@@ -194,6 +196,7 @@ class Node:
             role=self.settings.role,
             addresses=tuple(self.transport.addresses[: limits.ADDRESSES]),
             revocations=self.standing.revocations.summary,
+            revocation=revocation,
         )
 
     def _report(self) -> Report:

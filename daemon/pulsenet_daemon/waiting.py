@@ -65,8 +65,8 @@ def _unconfirmed(node: Node) -> str | None:
 
 def _fleet_shortfall(node: Node, version: int, request: Wait) -> str | None:
     node.fleet.watch()
-    if not (node.has_asked_around and node.fleet.is_known):
-        return "The fleet has not been heard from yet."
+    if not (node.has_asked_around and node.fleet.has_gathered):
+        return "The fleet is still being counted."
     members = status_of(node.member(), time.time()), *node.fleet.statuses()
     fleet = [member for member in members if member.role == "inference"]
     return shortfall(fleet, version, request.fleet, request.min_peers)

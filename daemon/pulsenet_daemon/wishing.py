@@ -1,24 +1,20 @@
 """Merged patches are made on request: a wish goes up the tree, and the patch comes back down it."""
 
 import logging
-import time
-from functools import partial
 
 import trio
 
 from pulsenet._checkpoint.parallel import unwatched
 from pulsenet._errors import PulsenetError
 from pulsenet._format.holdings import Span
-from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.wire import MOST_WISHES, Wish, Wishes
 from pulsenet._rules.wishing import Hope, granted
-from pulsenet._store.merging import merge
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.feeds import Feed, on_change
 from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.swarm.downloads import Downloads
-from pulsenet_daemon.work import Activity, Backoff, Changes, explained
+from pulsenet_daemon.work import Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
 
@@ -35,7 +31,7 @@ class Wishing:
         self._replica, self._downloads = replica, downloads
         self._neighbours, self._tree, self._changes = neighbours, tree, changes
         self._own: list[Wish] = []
-        self._failed: set[Wish] = set()  # Only on the trainer.
+        self.refused: set[Wish] = set()  # Only on the trainer.
 
     async def wait_for(self, hope: Hope) -> None:
         """Until a neighbour has the patch, or it is not to be expected."""
@@ -56,7 +52,7 @@ class Wishing:
     def feed(self, neighbour: Neighbour) -> Feed:
         def wishes() -> Wishes:
             if neighbour is self._tree.parent:
-                unmet = (wish for wish in self._unheld(self._own) if not self._on_offer(wish))
+                unmet = (wish for wish in self.unheld(self._own) if not self._on_offer(wish))
                 return Wishes(made=tuple(unmet)[:MOST_WISHES])
             return Wishes(declined=tuple(w for w in neighbour.wishes.made if w in self._declined))
 
@@ -67,7 +63,7 @@ class Wishing:
         backoff = Backoff(first=1, longest=30)
         while True:
             changed = self._changes.upcoming
-            for span in filter(None, map(self._on_offer, self._unheld([]))):
+            for span in filter(None, map(self._on_offer, self.unheld([]))):
                 try:
                     with explained():
                         await self._downloads.blobs([span.part], unwatched)
@@ -79,39 +75,12 @@ class Wishing:
                     await trio.sleep(backoff.next_pause())
             await changed.wait()
 
-    async def grant(self, secret: bytes) -> None:
-        """On the trainer."""
-        while True:
-            changed, copy = self._changes.upcoming, self._replica.current
-            wishes = self._unheld(self._standing_wishes())
-            self._failed.intersection_update(wishes)
-            due = (w for w in wishes if copy and w.base < w.least <= copy.record.version)
-            if not copy or not (wish := next((w for w in due if w not in self._failed), None)):
-                await changed.wait()
-                continue
-            began = time.monotonic()
-            try:
-                with explained():
-                    work = partial(merge, self._replica.store, secret, wish.base, copy)
-                    await Activity().run("Merging", work)
-                log.info("Merged versions %d to %d into one patch.", wish.base, copy.record.version)
-            except PulsenetError as error:
-                log.info("No merged patch from version %d can be made: %s", wish.base, error)
-            if not granted(wish, self._replica.holdings.merged):
-                self._failed.add(wish)
-            self._changes.notify()
-            await trio.sleep(time.monotonic() - began)  # Publishing needs the cores more.
-
     @property
     def _declined(self) -> set[Wish]:
-        return set(self._tree.parent.wishes.declined) if self._tree.parent else self._failed
+        return set(self._tree.parent.wishes.declined) if self._tree.parent else self.refused
 
-    def _standing_wishes(self) -> list[Wish]:
-        """Once the first anchor is no longer offered, a seeded host needs a patch from it."""
-        oldest = min(self._replica.holdings.anchors, default=BASE_VERSION)
-        return [Wish(BASE_VERSION, oldest)] if oldest > BASE_VERSION else []
-
-    def _unheld(self, own: list[Wish]) -> list[Wish]:
+    def unheld(self, own: list[Wish]) -> list[Wish]:
+        """Those of these and of its children's that this node has no patch for."""
         wishes = {*own, *(wish for child in self._tree.children for wish in child.wishes.made)}
         return sorted(wish for wish in wishes if not granted(wish, self._replica.holdings.merged))
 

@@ -51,6 +51,7 @@ class Hello(Tagged, frozen=True):
     role: Name  # Any word, so that a later release can add roles.
     addresses: Addresses
     revocations: Hash | None = None  # Equal sets need no exchange.
+    revocation: Revocation | None = None  # Of the invitation that the receiver last showed.
 
 
 class Refusal(Tagged, frozen=True):
@@ -170,6 +171,7 @@ class GetChunk(Tagged, frozen=True):
 
 class GetSegment(Tagged, frozen=True):
     hash: Hash
+    version: Version | None = None  # That it is wanted for, so that its anchor is kept.
 
 
 class GetUnsent(Tagged, frozen=True):

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
-from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part
+from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, Span
 from pulsenet._format.record import Record
 
 Records = Callable[[int], Record | None]  # By version.
@@ -29,6 +29,9 @@ PACKED_SHARE = 0.67  # Of the dense size.
 # These download no more, but count as more. An anchor that the publisher did not flag has few
 # holders, who may be slow, and a neighbour's copy is gone after a step.
 _RARE_ANCHOR_SHARE, _COPY_SHARE = 0.9, 1
+
+
+_MERGED_TRIES = 2
 
 
 class Start(NamedTuple):
@@ -87,10 +90,15 @@ class Supply:
             [(version - 1, Part(PATCH, version), record.patch.stored_size)] if record.patch else []
         )
         spans = {span for each in holdings for span in each.merged if span.version == version}
-        steps += [(span.base, span.part, span.size) for span in spans if span.base < version]
+        steps += [(s.base, s.part, s.size) for s in spans if self._is_worth_trying(s)]
         for base, part, size in steps:
             if (cost := self.cost(part, size)) is not None:
                 yield base, part, cost
+
+    def _is_worth_trying(self, span: Span) -> bool:
+        """The trainer may replace the patch from a base faster than a slow link can fetch it."""
+        tries = sum(isinstance(each, Part) and each.base == span.base for each in self.failed)
+        return span.base < span.version and tries < _MERGED_TRIES
 
 
 def plan(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pulsenet._format.wire import MOST_HOPS, Way
 
 NEAR_SECONDS = 0.003  # A shorter round trip stays within one site.
+_AILING_HOPS = 8  # What a far link counts as for a host that cannot fetch, so that another does.
 
 
 class Offer(NamedTuple):
@@ -23,12 +24,16 @@ def own_way(own_id: str, is_trainer: bool) -> Way:
     return Way(not is_trainer, own_id, 0, own_id, 0)
 
 
-def choose_way(own_id: str, offers: Iterable[Offer], parent: str | None) -> tuple[Way, str | None]:
+def choose_way(
+    own_id: str, offers: Iterable[Offer], parent: str | None, is_ailing: bool = False
+) -> tuple[Way, str | None]:
     """A peer's way and its parent, from the neighbours that are not its children."""
+
+    far = _AILING_HOPS if is_ailing else 1
 
     def through(offer: Offer) -> Way:
         way, is_near = offer.way, offer.round_trip < NEAR_SECONDS
-        gateway, far_hops = (way.gateway, way.far_hops) if is_near else (own_id, way.far_hops + 1)
+        gateway, far_hops = (way.gateway, way.far_hops) if is_near else (own_id, way.far_hops + far)
         return Way(way.lacks_trainer, way.root, far_hops, gateway, way.hops + 1)
 
     usable = (offer for offer in offers if offer.way.hops < MOST_HOPS and offer.way.root != own_id)

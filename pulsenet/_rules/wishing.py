@@ -10,7 +10,7 @@ from pulsenet._format.wire import Wish
 
 RECORDS_SAMPLED = 32
 
-_FEWEST_STEPS = 4.5  # Fewer patches than this are fetched as they are.
+_LEAST_COST_IN_PATCHES = 4.5  # A cheaper way is taken as it is.
 _GROWTH = 0.6  # The same weights flip again and again: on real runs, size goes as steps to this.
 _PLATEAU = 0.3  # Of the dense size.
 _LEAST_SAVING_BYTES = 16_000
@@ -26,7 +26,7 @@ class Hope(NamedTuple):
 def hope(base: int, newest: Sequence[Record], cost: float) -> Hope | None:
     """`newest` runs back from the target towards `base`. `cost` is that of the best way known."""
     sizes = [record.patch_bytes for record in newest if record.patch]
-    if not sizes or cost < _FEWEST_STEPS * (step := fmean(sizes)):
+    if not sizes or cost < _LEAST_COST_IN_PATCHES * (step := fmean(sizes)):
         return None
     steps = newest[0].version - base
     estimate = max(step, min(step * steps**_GROWTH, _PLATEAU * newest[0].dense_bytes))

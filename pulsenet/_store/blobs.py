@@ -79,7 +79,10 @@ class Blobs:
 
     def begin(self, version: int, blob: Blob, hashes: bytes) -> BlobFile:
         """Start a download, or go on with one. `add` ends it."""
-        return BlobFile.begin(self._path(version, blob.root).with_suffix(".part"), blob, hashes)
+        path = self._path(version, blob.root).with_suffix(".part")
+        for other in set(self.folder.glob(f"{version:012}-*.part")) - {path}:
+            other.unlink(missing_ok=True)
+        return BlobFile.begin(path, blob, hashes)
 
     def keep(self, wanted: Callable[[int], bool]) -> None:
         for path in self.folder.iterdir():

@@ -15,8 +15,9 @@ from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._errors import BadDataError
 from pulsenet._format.holdings import Holdings, holdings_of
 from pulsenet._format.layout import Layout
+from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
-from pulsenet._rules.anchoring import ANCHORS_KEPT, needs_anchor
+from pulsenet._rules.anchoring import ANCHORS_KEPT, needs_anchor, offered
 from pulsenet._store import home
 from pulsenet._store.copies import Copies, linked_copy
 from pulsenet._store.store import Store
@@ -37,7 +38,10 @@ class Replica:
         self, data_dir: Path, weights_dir: Path, channel: bytes, keeps_base: bool = False
     ) -> None:
         """With `keeps_base`, version 1's anchor stays for good, to make merged patches from."""
-        self._data_dir, self._keeps_base = data_dir, keeps_base
+        self._data_dir, self._kept_for_good = data_dir, {BASE_VERSION} if keeps_base else set()
+        self.in_demand = frozenset[
+            int
+        ]()  # Versions that neighbours are downloading. Set at any time.
         self.store = Store(data_dir / "store", channel)
         self.copies = Copies(weights_dir)
         # If the position is lost, the link still shows how far the node had got.
@@ -113,21 +117,20 @@ class Replica:
                 self.doubt()
                 return
             except OSError:
-                store.collect(record, 1, keeps_base=False)  # Make room for the next try.
+                store.collect(record, 1, set())  # Make room for the next try.
                 self.take_stock()
                 raise
             store.add_anchor(record.version, folder.manifest, record.manifest.chunk_size)
         store.keep_manifest(record, folder.manifest)
-        store.collect(record, ANCHORS_KEPT, self._keeps_base)
+        others = {*offered(store.whole_anchors(), self.in_demand), *self._kept_for_good}
+        store.collect(record, ANCHORS_KEPT, others)
         self.copies.sweep(folder.path)
         self.take_stock()
         self._tidied = folder.path, losses
 
     def take_stock(self) -> None:
         copies = [self.current.record.version] if self.current else []
-        anchors = sorted(self.store.whole_anchors())[
-            -ANCHORS_KEPT:
-        ]  # No patch leads from the base.
+        anchors = offered(self.store.whole_anchors(), self.in_demand)
         self._stock = holdings_of(copies, anchors, self.store.patches.roots())
         self.store.merges.take_stock()
 

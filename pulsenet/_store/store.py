@@ -19,7 +19,6 @@ from pulsenet._format.blob import Blob
 from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Holdings, Part
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
-from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
 from pulsenet._store.blobs import Blobs
@@ -159,11 +158,15 @@ class Store:
         for blobs in self.patches, self.manifests, self.anchors:
             blobs.keep(lambda version: version <= self.chain.highest)
 
-    def collect(self, current: Record, anchors_kept: int, keeps_base: bool) -> None:
-        """Keep the newest anchors and the patches since. One of them must lead to `current`."""
-        anchors = sorted(self.whole_anchors())[-anchors_kept:]
+    def collect(self, current: Record, newest: int, others: Set[int]) -> None:
+        """Keep the newest anchors and the patches since, and those `others` that are whole.
+
+        One of the newest must lead to `current`.
+        """
+        whole = self.whole_anchors()
+        anchors = sorted(whole)[-newest:]
         self._oldest = min(anchors, default=current.version)
-        self.anchors.keep(lambda v: v in anchors or (keeps_base and v == BASE_VERSION))
+        self.anchors.keep(lambda version: version in anchors or version in others & whole)
         self.manifests.keep(lambda version: version >= current.version)
         self.patches.keep(lambda version: version >= self._oldest)
         self.collect_merges(current)

@@ -8,8 +8,11 @@ import pytest
 import trio
 
 from checkpoints import Run, files_of, flip_byte, write_safetensors
+from node.cluster import ask
+from pulsenet._format import control
 from pulsenet._format.hashing import digest
 from pulsenet_daemon import publishing
+from pulsenet_daemon.swarm import serving
 from pulsenet_daemon.transport import FETCH_PROTOCOL
 
 SHARD = "model-00001-of-00002.safetensors"
@@ -150,8 +153,9 @@ async def test_a_base_is_published_once_and_ahead_of_any_step(cluster, autojump_
 
 @pytest.mark.parametrize("pause", [2, 0.25], ids=["slow steps", "a segment outlasts its anchor"])
 async def test_a_join_that_outlasts_every_anchor_ends_and_fetches_nothing_twice(
-    cluster, autojump_clock, pause
+    cluster, autojump_clock, pause, monkeypatch
 ):
+    monkeypatch.setattr(serving, "_whole_version", lambda _: None)  # As if another had its turn.
     cluster.run = Run(cluster.folder / "run", [20_000] * 30, share=0.0002)
     trainer = await cluster.trainer(anchor_every=1, max_upload=40_000)
     record = await cluster.publish(trainer)
@@ -175,3 +179,46 @@ async def test_a_join_goes_on_where_it_was_after_a_restart(cluster, autojump_clo
     await cluster.publish(trainer, steps=2)
     await cluster.expect(await cluster.peer(), seconds=30)
     assert sum(size > 20_000 for _, size in replies.elements()) <= 31
+
+
+@pytest.mark.parametrize("anchor_every", [2, 10])
+async def test_a_peer_whose_link_cannot_carry_the_patches_still_advances(
+    cluster, autojump_clock, anchor_every
+):
+    cluster.run = Run(cluster.folder / "run", [20_000] * 10, share=0.3)
+    trainer, peer = await cluster.trainer(anchor_every=anchor_every), await cluster.peer()
+    record = await cluster.publish(trainer, steps=2)
+    cluster.shape(0.7 * record.patch_bytes)
+    await cluster.publish(trainer, steps=80, pause=1)
+    assert peer.status().version > 30
+    assert len(trainer.replica.store.anchors.roots()) <= 4
+    await cluster.expect(peer, seconds=120)
+    await cluster.publish(trainer, pause=70)
+    await cluster.publish(trainer)
+    assert len(trainer.replica.holdings.anchors) == 2
+
+
+async def test_a_seeded_join_ends_although_the_merged_patch_keeps_being_replaced(
+    cluster, autojump_clock
+):
+    cluster.run = Run(cluster.folder / "run", [20_000] * 10, share=0.01)
+    trainer = await cluster.trainer(anchor_every=1, max_upload=5000)
+    await cluster.publish(trainer, steps=30)
+    peer = await cluster.peer(seed=cluster.folder / "run" / "step-1")
+    while not peer.status().version:
+        assert (await cluster.publish(trainer, pause=2)).version < 120
+        assert len(list((peer.settings.data_dir / "store" / "merged").glob("*.part"))) <= 1
+
+
+async def test_a_damaged_base_anchor_is_given_up_with_a_warning(cluster, autojump_clock, caplog):
+    trainer = await cluster.trainer(anchor_every=2)
+    await cluster.publish(trainer, steps=7)
+    base = trainer.replica.store.anchor(1)
+    flip_byte(
+        cluster.folder / "trainer/store/segments" / base.hash_of(base.layout.segments[1]).hex()
+    )
+    assert await ask(trainer, control.Verify(True)) == control.Verified(
+        ["the anchor of version 1"], []
+    )
+    await cluster.publish(trainer, steps=4)
+    assert "--seed saves a new host little" in caplog.text

@@ -188,3 +188,18 @@ async def test_the_roster_goes_only_towards_the_root_and_whoever_asks(cluster, a
     ways.clear()
     await cluster.publish(trainer, pause=1)
     assert ("trainer", "a") not in ways
+
+
+async def test_a_restarted_trainer_does_not_take_the_first_peer_back_for_the_fleet(
+    cluster, autojump_clock
+):
+    trainer, (_, late) = await cluster.trainer(), await cluster.peers(2)
+    await cluster.publish(trainer, pause=2)
+    for other in "trainer", "peer-0":
+        cluster.network.cut(late.id, other)
+    await cluster.publish(trainer)
+    await cluster.stop(trainer)
+    trainer = await cluster.trainer()
+    with pytest.raises(WaitTimeoutError, match="still being counted"):
+        await wait(trainer, fleet=1, timeout=4)
+    assert await wait(trainer, fleet=1, timeout=10) == 2

@@ -113,3 +113,19 @@ async def test_a_mistaken_name_revokes_nothing(cluster, autojump_clock, name, er
     with pytest.raises(PulsenetError, match="Only the trainer can revoke"):
         await ask(peer, control.Revoke("guest"))
     assert trainer.standing.revocations.signed == {}
+
+
+async def test_a_revoked_host_that_can_dial_nobody_is_told_by_those_who_dial_it(
+    cluster, autojump_clock
+):
+    ticket = await invite(trainer := await cluster.trainer(), "relay")
+    await cluster.stop(trainer)
+    cluster.network.behind_nat = {"trainer"}
+    relay = await cluster.peer("relay", ticket, role="relay")
+    trainer = await cluster.trainer(via=["relay"])
+    await cluster.publish(trainer, pause=1)
+    await ask(trainer, control.Revoke("relay"))
+    await trio.sleep(10)
+    assert "The ticket 'relay' is revoked" in relay.status().reason
+    await cluster.stop(relay)
+    await cluster.expect(await cluster.peer("relay", await invite(trainer, "relay")))

@@ -1,6 +1,8 @@
 """On links with a rate and a delay, a step costs the trainer one copy, and nobody holds it up."""
 
 import math
+import os
+from contextlib import AsyncExitStack
 
 import pytest
 import trio
@@ -64,14 +66,30 @@ async def test_a_site_pulls_one_copy_over_its_link(cluster, autojump_clock):
     assert floors < 2
 
 
-async def test_a_site_that_joins_a_running_fleet_pulls_one_anchor(cluster, autojump_clock):
+async def test_a_site_that_lags_together_pulls_one_copy_from_those_who_have_it(
+    cluster, autojump_clock
+):
     def site_of(name):
-        return name.partition("-")[0] if name.startswith("new") else name
+        return "site" if name[-1] in "0123" else name
 
-    trainer, _, _, down = await following(cluster, 3, site_of)
-    for peer in [await cluster.peer(f"new-{number}") for number in range(4)]:
-        await cluster.expect(peer, seconds=90)
-    assert down["new"].carried < 1.5 * trainer.replica.current.record.patch_bytes
+    trainer, peers, _, down = await following(cluster, 7, site_of)
+    async with AsyncExitStack() as busy:
+        for peer in peers[:4]:
+            await busy.enter_async_context(peer.reconciler._lock)
+        size, _ = await step(cluster, trainer, peers[4:])
+    for peer in peers[:4]:
+        await cluster.expect(peer, seconds=30)
+    assert down["site"].carried < 1.3 * size
+
+
+async def test_a_gateway_that_cannot_fetch_hands_its_site_to_another(cluster, autojump_clock):
+    trainer, peers, _, _ = await following(cluster, 4, lambda name: name == "trainer")
+    (gateway,) = [peer for peer in peers if peer.tree.is_gateway]
+    gateway.replica.store.patches.begin = lambda *_: os.stat("/dev/null/full")  # noqa: PTH116
+    peers.remove(gateway)
+    await step(cluster, trainer, peers)
+    _, floors = await step(cluster, trainer, peers)
+    assert floors < 1.5
 
 
 async def test_peers_that_cannot_reach_each_other_lose_no_time_waiting_to(cluster, autojump_clock):

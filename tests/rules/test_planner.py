@@ -153,6 +153,8 @@ def every_route(records, supply):
         for base, part, size in steps
         if (own.has(part) or other.has(part) or part in supply.coming) and part not in supply.failed
     ]
+    lost = [each.base for each in supply.failed if isinstance(each, Part)]
+    steps = [step for step in steps if step[1].kind == PATCH or lost.count(step[0]) < 2]
     begun = [part.version for part in supply.coming if part.kind == SEGMENTS]
     routes = [
         (download, Start(kind, version), (), version)

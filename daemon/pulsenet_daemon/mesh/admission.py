@@ -18,19 +18,24 @@ from pulsenet_daemon.mesh.standing import Standing
 from pulsenet_daemon.transport import LinkError, Stream
 
 
+class RefusedError(LinkError):
+    """The other end answered, and said why not."""
+
+
 class Door:
     def __init__(
         self,
         standing: Standing,
         neighbours: Neighbours,
         book: Book,
-        hello: Callable[[bytes], Hello],  # Given the proof.
+        hello: Callable[[bytes, bytes | None], Hello],  # Given the proof and a revocation.
     ) -> None:
         self._standing, self._neighbours, self._book = standing, neighbours, book
         self._membership, self._hello = standing.membership, hello
 
     async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
-        own = messages.encode(self._hello(self._membership.prove(own_id, peer_id)))
+        entry, proof = self._book.get(peer_id), self._membership.prove(own_id, peer_id)
+        own = messages.encode(self._hello(proof, entry.revocation if entry else None))
         if dialled:
             await stream.send(own)
         try:
@@ -42,6 +47,9 @@ class Door:
         except BadDataError as error:
             await _send(stream, Refusal("The ticket is for another channel. Get one for this."))
             raise LinkError(f"it is no member of this channel: {error}") from error
+        await self._learn(hello.revocation)
+        if entry:  # A host that this node dials never reads a refusal, so the next hello tells it.
+            entry.revocation = self._standing.revocations.ending(invited)
         if refusal := self._objection(peer_id, hello, invited):
             await _send(stream, refusal)
             raise LinkError(f"this node refused it: {refusal.reason}")
@@ -55,10 +63,13 @@ class Door:
         if isinstance(greeting, Hello):
             return greeting
         if dialled:  # Otherwise anybody could be speaking.
-            self._book.hear(greeting.contacts)
-            with suppress(BadDataError):
-                await self._standing.learn([greeting.revocation] if greeting.revocation else [])
-        raise LinkError(f"it refused this node: {greeting.reason}")
+            self._book.hear(each for each in greeting.contacts if not self._book.get(each.id))
+            await self._learn(greeting.revocation)
+        raise RefusedError(f"it refused this node: {greeting.reason}")
+
+    async def _learn(self, revocation: bytes | None) -> None:
+        with suppress(BadDataError, NewerFormatError):
+            await self._standing.learn([revocation] if revocation else [])
 
     def _objection(self, peer_id: str, hello: Hello, invited: Invitation) -> Refusal | None:
         if fault := self._standing.fault_of(invited, time.time()):

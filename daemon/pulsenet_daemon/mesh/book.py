@@ -37,6 +37,7 @@ class Entry:
     left_at: float = -math.inf
     failures: int = 0  # In a row.
     error: str | None = None
+    revocation: bytes | None = None  # Of the invitation that it last showed.
     backoff: Backoff = field(default_factory=lambda: Backoff(first=0.5, longest=30, jitter=0.5))
 
     @property
@@ -52,7 +53,6 @@ class Entry:
         known = self.reached, *self.given, *self.contact.addresses
         return list(dict.fromkeys(filter(None, known)))
 
-    @property
     def promise(self) -> int:
         """How likely it is to take a dial from anywhere."""
         return (self.contact.role == "relay") + any(map(is_public, self.addresses))
@@ -85,7 +85,7 @@ class Book:
             for entry in filter(lambda each: each.is_trainer and not each.is_pinned, self):
                 entry.backoff.next_pause()
 
-    def meet(self, neighbour: Neighbour) -> None:
+    def note_link(self, neighbour: Neighbour) -> None:
         """Call it as a link begins, and as it ends."""
         role = "trainer" if neighbour.is_trainer else neighbour.hello.role
         contact = _tidied(Contact(neighbour.id, role, neighbour.hello.addresses))
@@ -100,8 +100,10 @@ class Book:
         for contact in map(_tidied, contacts):
             if contact.addresses and contact.id not in self._neighbours:
                 entry = self._entry(contact)
-                if entry.contact != contact:  # It has moved, so it is worth a try at once.
-                    entry.contact, entry.met_at = contact, -math.inf
+                if entry.contact.addresses != contact.addresses:  # Worth a try at once.
+                    role = "trainer" if entry.is_trainer else contact.role
+                    entry.contact = Contact(contact.id, role, contact.addresses)
+                    entry.met_at = -math.inf
                     entry.backoff.reset()
                 self._changes.notify()
 
@@ -118,7 +120,7 @@ class Book:
             e for e in self if e.id != peer_id and (e.id in self._neighbours or e.met_at > since)
         )
         untold = [e for e in met if e.contact.addresses and (told or {}).get(e.id) != e.contact]
-        untold.sort(key=lambda entry: (-entry.promise, random.random()))
+        untold.sort(key=lambda entry: (-entry.promise(), random.random()))
         closest = sorted(untold, key=lambda entry: -closeness(addresses, entry.contact.addresses))
         chosen = dict.fromkeys(entry.contact for entry in closest[:_CLOSEST_TOLD] + untold)
         return tuple(chosen)[:CONTACTS_PER_MESSAGE]

@@ -2,12 +2,14 @@
 
 import logging
 import random
+from collections.abc import Callable, Iterable
 
 import trio
 
 from pulsenet._rules import linking
 from pulsenet._rules.addresses import closeness
 from pulsenet._rules.linking import Tie
+from pulsenet_daemon.mesh.admission import RefusedError
 from pulsenet_daemon.mesh.book import Book, Entry
 from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
 from pulsenet_daemon.mesh.standing import Standing
@@ -106,21 +108,13 @@ class Dialler:
         ties = [_tie(n, closeness(own, n.hello.addresses) > 0) for n in linked]
         pending = (entry for entry in self._dialling if entry.id not in self._neighbours)
         ties += [Tie(is_close=closeness(own, entry.addresses) > 0) for entry in pending]
-
-        def best(entries: list[Entry]) -> Entry:
-            return min(
-                entries, key=lambda e: (e.failures, e.is_trainer, -e.promise, random.random())
-            )
-
         close = {entry: closeness(own, entry.addresses) for entry in free if not entry.is_trainer}
         if linking.seeks_close(ties) and any(close.values()):
-            return min(
-                filter(close.get, close), key=lambda e: (e.failures, -close[e], random.random())
-            )
+            return _likeliest(filter(close.get, close), lambda entry: close[entry])
         if self._tree.parent and self._tree.is_gateway and linking.seeks_far(ties):
-            return best([entry for entry in free if not close.get(entry)] or free)
+            return _likeliest([entry for entry in free if not close.get(entry)] or free)
         if linking.seeks_any(ties):
-            return best(free)
+            return _likeliest(free)
         # Each side of a partition soon has links enough, and would never look for the other.
         if (
             not self._tree.reaches_trainer
@@ -132,7 +126,7 @@ class Dialler:
         return None
 
     async def _dial(self, transport: Transport, entry: Entry) -> None:
-        faults: dict[str, str] = {}
+        faults: dict[str, LinkError] = {}
         addresses = entry.addresses
 
         async def try_address(address: str, delay: float) -> None:
@@ -141,7 +135,7 @@ class Dialler:
                 try:
                     await transport.dial(address)
                 except LinkError as error:
-                    faults[address] = str(error)
+                    faults[address] = error
                     return
                 entry.reached = address
             nursery.cancel_scope.cancel()
@@ -155,8 +149,8 @@ class Dialler:
         self._dialling.remove(entry)
         self._changes.notify()
 
-    def _note_failure(self, entry: Entry, faults: list[tuple[str, str]]) -> None:
-        faults.sort(key=lambda fault: "refused this node" not in fault[1])  # It says the most.
+    def _note_failure(self, entry: Entry, faults: list[tuple[str, LinkError]]) -> None:
+        faults.sort(key=lambda fault: not isinstance(fault[1], RefusedError))  # It says the most.
         shown = faults[:_MOST_ERRORS_SHOWN]
         error = "; ".join(f"{address.partition('/p2p/')[0]}: {why}" for address, why in shown)
         # That some members cannot be dialled is usual.
@@ -165,6 +159,11 @@ class Dialler:
         entry.error, entry.failures = error, entry.failures + 1
         if entry.failures > _MOST_FAILURES and any(self._neighbours) and not entry.is_trainer:
             self._book.forget(entry.id)
+
+
+def _likeliest(entries: Iterable[Entry], merit: Callable[[Entry], int] = Entry.promise) -> Entry:
+    """The trainer comes last, since everybody could pick it."""
+    return min(entries, key=lambda e: (e.failures, e.is_trainer, -merit(e), random.random()))
 
 
 def _tie(neighbour: Neighbour, is_close: bool = False) -> Tie:

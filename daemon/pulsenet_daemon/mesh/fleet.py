@@ -15,12 +15,14 @@ import trio
 from pulsenet._format import limits
 from pulsenet._format.control import PeerStatus
 from pulsenet._format.wire import ENTRIES_PER_MESSAGE, Member, Roster, Watch
+from pulsenet_daemon.mesh.book import Book
 from pulsenet_daemon.mesh.feeds import Feed, batches, on_change
 from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.mesh.standing import Standing
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.work import Changes
 
+_GATHERING_SECONDS = 8  # Longer than members take to dial again.
 _WATCH_SECONDS = 30  # After the last question, so that a poll does not fetch it all each time.
 
 
@@ -30,10 +32,12 @@ class Fleet:
         own: Callable[[], Member],
         neighbours: Neighbours,
         tree: Tree,
+        book: Book,
         standing: Standing,
         changes: Changes,
     ) -> None:
         self._own, self._neighbours, self._tree, self._standing = own, neighbours, tree, standing
+        self._book = book
         self.changes = changes.branch()
         self._lost: dict[str, tuple[float, PeerStatus]] = {}  # Oldest first.
         self._watched_until = -math.inf
@@ -41,6 +45,14 @@ class Fleet:
     @property
     def is_known(self) -> bool:
         return not self._tree.parent or self._tree.parent.has_told_all
+
+    @property
+    def has_gathered(self) -> bool:
+        """A node that has just become the root gives the members that it knows time to show up."""
+        if self._tree.parent or self._tree.seconds_as_root > _GATHERING_SECONDS:
+            return self.is_known
+        here = {self._own().id, *(peer.id for peer in self.statuses())}
+        return all(entry.id in here for entry in self._book if entry.is_remembered)
 
     def watch(self) -> None:
         was_watched = self._is_watched

@@ -92,7 +92,7 @@ class Neighbour:
         self.scope.cancel()
 
     async def ask(self, request: Request, limit: int) -> bytes:
-        """For a small reply, which must not queue behind pieces. The stream is used again."""
+        """For a small reply, on a stream with no pieces on order. It is used again."""
         idle = self._idle_streams
         stream = idle.pop() if idle else await self.link.open(FETCH_PROTOCOL)
         try:

@@ -1,5 +1,7 @@
 """This node's place in the spanning tree, which carries the roster and wishes, and finds sites."""
 
+import trio
+
 from pulsenet._format.wire import Place
 from pulsenet._rules.tree import Offer, choose_way, own_way
 from pulsenet_daemon.mesh.feeds import Feed, on_change
@@ -15,10 +17,16 @@ class Tree:
         self._neighbours, self._changes = neighbours, changes
         self._way = own_way(own_id, is_trainer)
         self.parent: Neighbour | None = None
+        self.is_ailing = False  # So others should not depend on it to fetch.
+        self._root_since: float | None = None
 
     @property
     def reaches_trainer(self) -> bool:
         return not self._way.lacks_trainer
+
+    @property
+    def seconds_as_root(self) -> float:
+        return 0 if self._root_since is None else trio.current_time() - self._root_since
 
     @property
     def is_gateway(self) -> bool:
@@ -32,6 +40,8 @@ class Tree:
     def refresh(self) -> None:
         if not self._is_trainer:
             self._choose_parent()
+        if self.parent or self._root_since is None:
+            self._root_since = None if self.parent else trio.current_time()
         # A busy host can make one link look far. Both ends agree on the gateway in any case.
         for each in self._neighbours.linked():
             each.is_near = bool(each.place and each.place.way.gateway == self._way.gateway)
@@ -45,7 +55,8 @@ class Tree:
     def _choose_parent(self) -> None:
         usable = {n.id: n for n in self._neighbours if not (n.is_child or n.conflict)}
         offers = (Offer(n.id, n.place.way, n.link.round_trip) for n in usable.values() if n.place)
-        way, chosen = choose_way(self._own_id, offers, self.parent.id if self.parent else None)
+        former = self.parent.id if self.parent else None
+        way, chosen = choose_way(self._own_id, offers, former, self.is_ailing)
         parent = usable[chosen] if chosen else None
         if (way, parent) != (self._way, self.parent):
             self._way, self.parent = way, parent

@@ -19,7 +19,7 @@ from pulsenet._format.wire import GetChunk, GetChunkList, GetMerge, GetSegment
 from pulsenet._rules.bitsets import bits_of
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
-from pulsenet_daemon.swarm.fetching import Swarm
+from pulsenet_daemon.swarm.fetching import Fetcher
 from pulsenet_daemon.swarm.transfer import Transfer
 from pulsenet_daemon.transport import LinkError
 from pulsenet_daemon.work import Changes
@@ -50,12 +50,15 @@ class _Tally:
 
 
 class Downloads:
-    """Each call gets what it can. The caller looks in the store for the outcome."""
+    """Each call gets what it can. The caller looks in the store for the outcome.
+
+    Only the owner of the replica may ask for anything but merged patches.
+    """
 
     def __init__(
-        self, replica: Replica, swarm: Swarm, neighbours: Neighbours, changes: Changes
+        self, replica: Replica, fetcher: Fetcher, neighbours: Neighbours, changes: Changes
     ) -> None:
-        self._replica, self._store, self._swarm = replica, replica.store, swarm
+        self._replica, self._store, self._fetcher = replica, replica.store, fetcher
         self._neighbours, self._changes = neighbours, changes
         self._merging = trio.Lock()  # The node and a child of it may want the same merged patch.
 
@@ -66,7 +69,11 @@ class Downloads:
             async with self._merging:
                 if not self._replica.holdings.has(part) and await self._learn_merge(part):
                     await self._blobs([part], on_progress, can_wait)
-        await self._blobs([each for each in parts if each.kind != MERGED], on_progress, can_wait)
+                    await trio.to_thread.run_sync(self._store.merges.take_stock)
+                    self._changes.notify()
+        if others := [each for each in parts if each.kind != MERGED]:
+            await self._blobs(others, on_progress, can_wait)
+            await self.take_stock()  # Neighbours can have them while they are applied here.
 
     async def segments(
         self, version: int, manifest: Manifest, wanted: Iterable[Segment], on_progress: OnProgress
@@ -84,13 +91,13 @@ class Downloads:
             Part(SEGMENTS, version),
             manifest.state,
             sizes={s.number: s.size + 1 for key, s in distinct.items() if key not in held},
-            request=lambda piece: GetSegment(manifest.hash_of(all_segments[piece])),
+            request=lambda piece: GetSegment(manifest.hash_of(all_segments[piece]), version),
             take=take,
             have=bits_of(s.number for s in all_segments if manifest.hash_of(s) in held),
         )
         total = sum(segment.size + 1 for segment in distinct.values())
         with (tally := _Tally(total, on_progress)).counting(transfer, total):
-            await self._swarm.get(transfer, tally.show)
+            await self._fetcher.get(transfer, tally.show)
         return not transfer.wanted
 
     async def take_stock(self) -> None:
@@ -111,8 +118,6 @@ class Downloads:
         async with trio.open_nursery() as nursery:
             for _ in parts[:_BLOBS_AT_ONCE]:
                 nursery.start_soon(work)
-        if parts:
-            await self.take_stock()  # Neighbours can have them while they are applied here.
 
     async def _blob(self, part: Part, blob: Blob, tally: _Tally, can_wait: bool) -> None:
         shelf, number = self._store.shelf(part)
@@ -133,7 +138,7 @@ class Downloads:
             have=(1 << blob.chunks) - 1 & ~bits_of(lacking),
         )
         with tally.counting(transfer, blob.size):
-            await self._swarm.get(transfer, tally.show)
+            await self._fetcher.get(transfer, tally.show)
         if not transfer.wanted:
             await trio.to_thread.run_sync(shelf.add, number, blob, file.path)
 
@@ -149,7 +154,7 @@ class Downloads:
         prelude = Transfer(
             part, blob.root, {0: blob.list_size}, lambda _: request, take, is_prelude=True
         )
-        await self._swarm.get(prelude, lambda: None)
+        await self._fetcher.get(prelude, lambda: None)
         return found[0] if found else None
 
     async def _learn_merge(self, part: Part) -> bool:

@@ -25,7 +25,7 @@ _PAUSES = 0.005, 0.5  # The bounds of the mean, in seconds.
 _UNHELPED_SECONDS = 1  # How long to spare a link when no neighbour is even downloading the part.
 
 
-class Swarm:
+class Fetcher:
     def __init__(self, neighbours: Neighbours, tree: Tree, changes: Changes) -> None:
         self._neighbours, self._tree = neighbours, tree
         self.changes = changes.branch()  # In what can be asked for.
@@ -34,7 +34,7 @@ class Swarm:
         self._shown: deque[Transfer] = deque(maxlen=_MOST_SHOWN)
 
     async def attend(self, neighbour: Neighbour) -> None:
-        lanes = {is_bulk: Lane(neighbour, is_bulk, self.changes) for is_bulk in (False, True)}
+        lanes = {is_bulk: Lane(neighbour, self.changes) for is_bulk in (False, True)}
         self._lanes[neighbour] = lanes
         try:
             async with trio.open_nursery() as nursery:

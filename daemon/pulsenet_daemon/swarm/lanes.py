@@ -13,7 +13,7 @@ from pulsenet._errors import BadDataError
 from pulsenet._format import messages
 from pulsenet._format.wire import NOT_HELD, PIECE_NUMBER_BYTES, PIECES_PER_MESSAGE, GetUnsent
 from pulsenet._rules.bitsets import as_bytes, lowest
-from pulsenet_daemon.mesh.neighbours import PATIENCE_SECONDS, Neighbour
+from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.swarm.transfer import Transfer
 from pulsenet_daemon.transport import FETCH_PROTOCOL, BreachError, LinkError, Stream
 from pulsenet_daemon.work import Changes
@@ -21,8 +21,8 @@ from pulsenet_daemon.work import Changes
 _MOST_BYTES = 12 << 20  # Under way. Segments count at their plain size.
 _MOST_REQUESTS = 256
 _TRIPS_AHEAD, _SECONDS_AHEAD = 3, 0.1
-_BULK_PATIENCE_SECONDS = 60  # A segment may wait its turn behind other peers' segments.
-_LEAST_BYTES_PER_SECOND = 400  # The lowest --max-upload, shared among as many as it serves at once.
+# Under the lowest --max-upload, shared among all links, a reply is no slower than these.
+_PATIENCE_SECONDS, _LEAST_BYTES_PER_SECOND = 15, 80
 _REOPEN_SECONDS = 1
 _AVERAGE_SECONDS = 2
 _MEMORY_SECONDS = 60  # After which a slow neighbour gets another chance.
@@ -57,9 +57,8 @@ class Meter:
 
 
 class Lane:
-    def __init__(self, neighbour: Neighbour, is_bulk: bool, changes: Changes) -> None:
+    def __init__(self, neighbour: Neighbour, changes: Changes) -> None:
         self.neighbour, self.meter, self.bytes_due = neighbour, Meter(), 0
-        self._patience = _BULK_PATIENCE_SECONDS if is_bulk else PATIENCE_SECONDS
         self._changes, self._asked = changes, Changes()
         self._asks: deque[_Ask] = deque()  # Oldest first.
         self._unsent: deque[bytes] = deque()
@@ -135,8 +134,10 @@ class Lane:
             await self._asked.until(lambda: bool(self._asks))
             transfer, piece, size, _ = self._asks[0]
             limit = transfer.largest + PIECE_NUMBER_BYTES if piece is None else size
-            with trio.move_on_after(self._patience + limit / _LEAST_BYTES_PER_SECOND) as deadline:
-                reply = await stream.receive(limit, self._patience)
+            with trio.move_on_after(
+                _PATIENCE_SECONDS + limit / _LEAST_BYTES_PER_SECOND
+            ) as deadline:
+                reply = await stream.receive(limit, _PATIENCE_SECONDS)
             if deadline.cancelled_caught:
                 raise LinkError("the reply is too slow")
             if reply != NOT_HELD:

@@ -1,15 +1,16 @@
 """Answer neighbours' requests in turn, and hand out the pieces that nobody has first."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
 
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits, messages, wire
-from pulsenet._format.holdings import PATCH, Part
+from pulsenet._format.holdings import MANIFEST, PATCH, SEGMENTS, Part
 from pulsenet._rules.bitsets import lowest
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import Neighbour
@@ -18,7 +19,7 @@ from pulsenet_daemon.swarm.uplink import Uplink
 from pulsenet_daemon.transport import LinkError, Pace, Stream
 
 _THREADS = 4  # For bulk, and as many for the rest.
-_BULK_REPLIES = 24  # At once. Each holds a segment in memory until its reader has taken it.
+_DEMAND_SECONDS = 60  # After a reply, in which its reader is expected back for more.
 _SENT_SECONDS = 30  # Whoever got a piece longer ago may be gone.
 _MOST_PARTS = 64
 
@@ -49,7 +50,8 @@ class Server:
     def __init__(self, replica: Replica, max_upload: float | None) -> None:
         self._answers, self._uplink, self._sent = Answers(replica), Uplink(max_upload), Sent()
         self._threads = {is_bulk: trio.CapacityLimiter(_THREADS) for is_bulk in (False, True)}
-        self._bulk_room = trio.Semaphore(_BULK_REPLIES)
+        self._replica = replica
+        self._demand: dict[Neighbour, tuple[int, float]] = {}  # A version, and until when.
 
     async def serve(self, neighbour: Neighbour, stream: Stream, turns: Turns) -> None:
         """However many streams a neighbour opens, it has one reply of each kind at a time."""
@@ -57,11 +59,34 @@ class Server:
             while True:
                 request = _decoded(await stream.receive(limits.REQUEST_BYTES))
                 is_bulk = _is_bulk(request)
-                async with turns[is_bulk], self._bulk_room if is_bulk else nullcontext():
-                    reply = await trio.to_thread.run_sync(
-                        self._job(neighbour, request), limiter=self._threads[is_bulk]
-                    )
-                    await stream.send(reply, self._pace(request))
+                async with turns[is_bulk]:
+                    with self._in_demand(neighbour, _whole_version(request)):
+                        job = self._job(neighbour, request)
+                        reply = await trio.to_thread.run_sync(job, limiter=self._threads[is_bulk])
+                        await stream.send(reply, self._pace(request))
+
+    def review_demand(self) -> None:
+        """Tell the replica which anchors neighbours are still downloading."""
+        now = trio.current_time()
+        self._demand = {
+            neighbour: (version, until)
+            for neighbour, (version, until) in self._demand.items()
+            if until > now and max(neighbour.holdings.copies, default=0) < version
+        }
+        self._replica.in_demand = frozenset(version for version, _ in self._demand.values())
+
+    @contextmanager
+    def _in_demand(self, neighbour: Neighbour, version: int | None) -> Iterator[None]:
+        def note(seconds: float) -> None:
+            if version:
+                self._demand[neighbour] = version, trio.current_time() + seconds
+                self.review_demand()
+
+        note(math.inf)
+        try:
+            yield
+        finally:
+            note(_DEMAND_SECONDS)
 
     def _pace(self, request: wire.Request | None) -> Pace:
         if _is_bulk(request) or (isinstance(request, wire.GetChunk) and request.can_wait):
@@ -69,7 +94,7 @@ class Server:
         is_patch = (
             isinstance(request, wire.GetChunk | wire.GetUnsent) and request.part.kind == PATCH
         )
-        return self._uplink.hurry if is_patch else self._uplink.meter
+        return self._uplink.hurry if is_patch else self._uplink.share
 
     def _job(self, neighbour: Neighbour, request: wire.Request | None) -> Callable[[], bytes]:
         if isinstance(request, wire.GetUnsent):
@@ -84,6 +109,12 @@ def _is_bulk(request: wire.Request | None) -> bool:
     if isinstance(request, wire.GetChunk | wire.GetUnsent):
         return request.part.is_bulk
     return isinstance(request, wire.GetSegment)
+
+
+def _whole_version(request: wire.Request | None) -> int | None:
+    if isinstance(request, wire.GetChunk | wire.GetUnsent):
+        return request.part.version if request.part.kind in (MANIFEST, SEGMENTS) else None
+    return request.version if isinstance(request, wire.GetSegment) else None
 
 
 def _decoded(encoded: bytes) -> wire.Request | None:

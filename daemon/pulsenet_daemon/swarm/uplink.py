@@ -29,16 +29,16 @@ class Uplink:
         since = max(now, self._hurried_until)
         extension = min(now + _HURRY_SECONDS - since, self._reserve)
         self._hurried_until, self._reserve = since + extension, self._reserve - extension
-        return await self.meter(left)
+        return await self.share(left)
 
     async def give_way(self, left: int) -> int:
         deadline = trio.current_time() + _LONGEST_YIELD_SECONDS
         while trio.current_time() < min(self._hurried_until, deadline):
             await trio.sleep_until(min(self._hurried_until, deadline))
         is_hurried = trio.current_time() < self._hurried_until
-        return await self.meter(min(left, _LEAST_SLICE_BYTES) if is_hurried else left)
+        return await self.share(min(left, _LEAST_SLICE_BYTES) if is_hurried else left)
 
-    async def meter(self, left: int) -> int:
+    async def share(self, left: int) -> int:
         """Senders take slices in turn, so each gets an equal share."""
         size = min(left, _SLICE_BYTES)
         if self._rate:
