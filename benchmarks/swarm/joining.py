@@ -17,7 +17,7 @@ METHOD = "Running peers are timed from the end of the first publish until all ha
 
 
 def join(options: Options) -> Tables:
-    mbit, checkpoint = options.mbit or 20, options.trace / "base"
+    mbit, checkpoint = options.mbit or 25, options.trace / "base"
     with bench(options) as (network, _):
         trainer, *peers = (network.host() for _ in range(1 + (options.peers or 8)))
         shape([trainer, *peers], mbit)

@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import msgspec
 from typer import Argument, Option
 
 from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, Client
@@ -35,11 +36,11 @@ def invite(
         name, None if expires is None else parse_duration("--expires", expires)
     )
     invited = Client(data_dir).call(request, control.Invited, startup=BRIEF_STARTUP_SECONDS)
-    fields = {"name": invited.name, "ticket": invited.ticket, "expires": invited.expires}
-    terminal.result(as_json, fields, [invited.ticket])
+    terminal.result(as_json, msgspec.structs.asdict(invited), [invited.ticket])
     if not as_json:
         end = f"expires at {moment(invited.expires)}" if invited.expires else "never expires"
-        terminal.note(f"This invitation is named {invited.name}, and {end}.")
+        places = ", ".join(address.partition("/p2p/")[0] for address in invited.addresses)
+        terminal.note(f"This invitation is named {invited.name}, and {end}. It leads to {places}")
 
 
 def revoke(

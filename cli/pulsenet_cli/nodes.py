@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from pulsenet._checkpoint.selection import main_snapshot
 from pulsenet._disk.control_socket import data_folder
 from pulsenet._disk.files import given_path
 from pulsenet._errors import UsageError
@@ -196,7 +197,7 @@ def _run(
         mdns=mdns,
         max_upload=rate,
         anchor_every=anchor_every,
-        base=base and given_path(base),
+        base=base and main_snapshot(given_path(base)),
         seed=seed and given_path(seed),
     )
 

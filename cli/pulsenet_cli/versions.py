@@ -71,7 +71,8 @@ def wait(
     with terminal.ProgressBar() as bar:
         client = Client(data_dir, bar.show, terminal.note)
         reached = waiting.wait(client, version, timeout, fleet, min_peers, ready)
-    who = "This node" if fleet is None and min_peers is None else "The fleet"
+    who = "This node" if fleet is None and min_peers is None else "Enough of the fleet"
+    who = "The fleet" if fleet == 1 else who
     terminal.result(as_json, {"version": reached}, [f"{who} has version {reached}."])
 
 

@@ -105,7 +105,9 @@ class Builder:
             supply = dataclasses.replace(supply, own=own)
 
         def search() -> Route | None:
-            seeded = dataclasses.replace(supply, seed=self._seed_version())
+            # Until a neighbour says what it has, the newest version in reach is the untrained one.
+            seed = self._seed_version() if supply.neighbours else None
+            seeded = dataclasses.replace(supply, seed=seed)
             return plan(self._chain.record, lowest, highest, seeded, share)
 
         return await trio.to_thread.run_sync(search)

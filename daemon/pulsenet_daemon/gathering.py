@@ -120,6 +120,7 @@ class Gatherer:
         share = matching / max(sum(segment.size for segment in manifest.layout.segments), 1)
         log.info("The seed has %.1f%% of version %d.", 100 * share, route.start.version)
         if PACKED_SHARE * matching <= route.cost:
+            log.warning("The seed saves nothing, so the model is downloaded. Check --seed.")
             raise UnavailableError([route.start])
         return manifest
 

@@ -22,12 +22,11 @@ def invite(node: Node, secret: bytes, request: control.Invite) -> control.Invite
     generation = node.standing.revocations.next_generation(name)
     membership = invitation.invite(secret, name, expires, generation)
     guests.note_invited(node.settings.data_dir, name)
-    met = [entry for entry in node.book if entry.id in node.neighbours]
-    # One that this node has dialled is known to take a dial, and matters most if this one cannot.
-    met.sort(key=lambda entry: (not entry.reached, -entry.promise()))
-    members = ([entry.reached] if entry.reached else entry.contact.addresses for entry in met)
-    ticket = Ticket(membership, for_ticket(node.transport.addresses, members))
-    return control.Invited(name, encode_ticket(ticket), expires)
+    met = [entry for entry in node.book if entry.is_pinned or entry.id in node.neighbours]
+    # One that this node dials matters most, since this node may take no dial itself.
+    met.sort(key=lambda entry: (not entry.is_pinned, not entry.reached, -entry.promise()))
+    ticket = Ticket(membership, for_ticket(node.transport.addresses, (e.addresses for e in met)))
+    return control.Invited(name, encode_ticket(ticket), expires, ticket.addresses)
 
 
 async def revoke(node: Node, secret: bytes, name: str) -> control.Revoked:

@@ -1,5 +1,6 @@
 """A node: its parts, wired together, and what it says about itself."""
 
+import logging
 from collections.abc import Mapping
 
 import trio
@@ -7,7 +8,7 @@ import trio
 from pulsenet._format import limits
 from pulsenet._format.control import Status, sendable
 from pulsenet._format.wire import MEMBER_REASON_LENGTH, REASON_LENGTH, Hello, Member, Report, State
-from pulsenet._rules.condition import Facts, condition
+from pulsenet._rules.condition import Facts, condition, roughly
 from pulsenet._store.home import Identity
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.building import Builder
@@ -31,6 +32,8 @@ from pulsenet_daemon.transport import Link, Stream, Transport
 from pulsenet_daemon.wishing import Wishing
 from pulsenet_daemon.work import Activity, Changes
 
+log = logging.getLogger("pulsenet.node")
+
 TICK_SECONDS = 1
 
 
@@ -52,6 +55,8 @@ class Node:
             data, settings.weights_dir, membership.channel, keeps_base=self.is_trainer
         )
         self.heads = Heads(replica.store.chain, neighbours, changes)
+        self._doing: str | None = None
+        self._told_stuck: str | None = None
         self._latest: tuple[trio.Event, Report] | None = None
 
         self.standing = Standing(data, membership, neighbours, changes)
@@ -98,6 +103,7 @@ class Node:
                 self.tree.refresh()
                 await trio.sleep(TICK_SECONDS)
                 self.reconciler.note_lag(self.heads.newest)
+                self._take_note()
                 self._server.review_demand()
                 self.tree.is_ailing = bool(self.reconciler.fault)
                 if not self.activity.progress:
@@ -135,14 +141,13 @@ class Node:
 
     def condition(self) -> tuple[State, str | None]:
         copy, count = self.replica.copy, len(list(self.neighbours))
-        faults = self.standing.fault, self.reconciler.fault, self.heads.fault, self.conflict
         state, reason = condition(
             Facts(
                 is_trainer=self.is_trainer,
                 head=self.heads.newest,
                 version=copy.record.version if copy else None,
                 damaged=bool(copy and copy.damaged_files),
-                fault=next(filter(None, faults), None),
+                fault=self._fault,
                 idle_seconds=self.reconciler.idle_seconds,
                 neighbours=count,
                 dial_error=None if count else self._dialler.error,
@@ -178,15 +183,29 @@ class Node:
 
     def member(self) -> Member:
         report = self._report()
+        reason = report.reason or (self._doing if report.state == "syncing" else None)
         return Member(
             id=self.id,
             name=self.settings.name,
             role=self.settings.role,
             invitation=self.standing.invitation.name,
             state=report.state,
-            reason=report.reason and report.reason[:MEMBER_REASON_LENGTH],
+            reason=reason and reason[:MEMBER_REASON_LENGTH],
             version=report.version,
         )
+
+    def _take_note(self) -> None:
+        """Only once a tick, so that a quick step costs no word about its progress."""
+        self._doing = roughly(self.activity.progress)
+        state, reason = self.condition()
+        stuck = reason if state == "stuck" and not self._fault else None  # Faults log themselves.
+        if stuck and stuck != self._told_stuck:
+            log.warning("%s", stuck)
+        self._told_stuck = stuck
+
+    @property
+    def _fault(self) -> str | None:
+        return self.standing.fault or self.reconciler.fault or self.heads.fault or self.conflict
 
     def _hello(self, proof: bytes, revocation: bytes | None) -> Hello:
         return Hello(

@@ -28,6 +28,10 @@ async def publish(
 
 
 async def start(node: Node, secret: bytes) -> None:
+    if node.settings.base and node.replica.store.chain.highest:
+        log.info(
+            "Version 1 is published already, so --base only supplies files such as the config."
+        )
     async with node.publishing:
         try:
             with explained():

@@ -65,7 +65,9 @@ def _unconfirmed(node: Node) -> str | None:
 
 def _fleet_shortfall(node: Node, version: int, request: Wait) -> str | None:
     node.fleet.watch()
-    if not (node.has_asked_around and node.fleet.has_gathered):
+    if not (node.is_trainer or any(node.neighbours)):
+        return f"This node cannot see the fleet. {node.condition()[1]}"
+    if not node.fleet.has_gathered:
         return "The fleet is still being counted."
     members = status_of(node.member(), time.time()), *node.fleet.statuses()
     fleet = [member for member in members if member.role == "inference"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
-from pulsenet._checkpoint.selection import select
+from pulsenet._checkpoint.selection import main_snapshot, select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.manifest import Manifest
@@ -15,10 +15,7 @@ log = logging.getLogger("pulsenet.store")
 
 
 def seed_files(path: Path) -> dict[str, Path]:
-    """A checkpoint's files, whole or not. A model's folder in the Hub cache means its `main`."""
-    if (main := path / "refs" / "main").is_file():
-        path = path / "snapshots" / Path(main.read_text(errors="replace").strip()).name
-    return select(path, whole=False).files
+    return select(main_snapshot(path), whole=False).files
 
 
 class Seed:

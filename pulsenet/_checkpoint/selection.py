@@ -71,6 +71,13 @@ def select(path: Path, *, whole: bool = True) -> Selection:
     return selection
 
 
+def main_snapshot(path: Path) -> Path:
+    """A model's folder in the Hub cache means its `main`. Any other path means itself."""
+    if (main := path / "refs" / "main").is_file():
+        return path / "snapshots" / Path(main.read_text(errors="replace").strip()).name
+    return path
+
+
 def is_companion(name: str) -> bool:
     """Whether a file, such as a config or a tokenizer, holds for any weights of its model."""
     return not name.endswith((SUFFIX, f"{SUFFIX}.index.json"))

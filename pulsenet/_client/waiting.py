@@ -4,6 +4,7 @@ import math
 import socket
 import time
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import TypeVar
 
 from pulsenet._client.connection import STARTUP_SECONDS, Client
@@ -57,15 +58,15 @@ def wait(
     ready: bool = False,
 ) -> int:
     version = None if version is None else check_version(version)
-    if fleet is not None and not 0 < fleet <= 1:
-        raise UsageError(f"The fleet's share is above 0 and at most 1, such as 0.9, not {fleet}.")
-    if min_peers is not None and not 0 <= min_peers < 2**31:
-        raise UsageError(f"The number of peers is a whole number, 0 or more, not {min_peers}.")
+    if fleet is not None and not (isinstance(fleet, Real) and 0 < fleet <= 1):
+        raise UsageError(f"The fleet's share is above 0 and at most 1, such as 0.9, not {fleet!r}.")
+    if min_peers is not None and not (isinstance(min_peers, Integral) and 0 <= min_peers < 2**31):
+        raise UsageError(f"The number of peers is a whole number, 0 or more, not {min_peers!r}.")
     deadline = Deadline(timeout)
 
     def ask(connection: socket.socket) -> int:
         share = None if fleet is None else float(fleet)
-        request = control.Wait(version, share, min_peers, ready, deadline.left)
+        request = control.Wait(version, share, min_peers and int(min_peers), ready, deadline.left)
         return client.ask(connection, request, control.Reached, deadline.silence).version
 
     return persist(client, deadline, ask)

@@ -97,6 +97,7 @@ class Invited(Tagged, frozen=True):
     name: str
     ticket: str
     expires: int | None = None  # Unix seconds.
+    addresses: tuple[str, ...] = ()
 
 
 class Revoke(Tagged, frozen=True):

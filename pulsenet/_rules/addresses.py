@@ -11,13 +11,14 @@ _PREFIXES = {4: (16, 24), 6: (48, 64)}
 
 
 def is_loopback(address: str) -> bool:
-    return bool((ip := _ip(address)) and ip.is_loopback)
+    ip = _ip(address)
+    return ip.is_loopback if ip else "/localhost/" in address
 
 
 def is_public(address: str) -> bool:
     """A name counts, since somebody chose to advertise it."""
     ip = _ip(address)
-    return ip is None or ip.is_global
+    return ip.is_global if ip else not is_loopback(address)
 
 
 def for_others(addresses: Sequence[str]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pulsenet._format.control import Progress
 from pulsenet._format.wire import State
 
 GRACE_SECONDS = 10  # News of a version may outrun its data, and that is no fault.
@@ -36,6 +37,14 @@ def condition(facts: Facts) -> tuple[State, str | None]:
     if facts.damaged:
         return "repairing", f"Version {facts.version} was damaged on disk, and is being rebuilt."
     return "syncing", alone
+
+
+def roughly(progress: Progress | None) -> str | None:
+    """For the whole fleet to see, so it changes only a few times."""
+    if not progress:
+        return None
+    quarters = 4 * progress.done // max(progress.total, 1)
+    return f"{progress.activity}: {25 * quarters}% done." if quarters else f"{progress.activity}."
 
 
 def _no_neighbour(dial_error: str | None) -> str:

@@ -158,3 +158,10 @@ def test_waiting_in_vain_raises_a_timeout(subscriber, tmp_path):
         subscriber.wait(10**6, timeout=0.1)
     with pytest.raises(pulsenet.NoNodeError):
         pulsenet.Subscriber(tmp_path).sync(Tied(), timeout=0.1)
+
+
+@pytest.mark.parametrize("options", [{"fleet": "0.9"}, {"min_peers": 1.5}])
+def test_a_wait_for_what_is_no_share_or_count_is_a_usage_error(pair, options):
+    publisher = pulsenet.Publisher(pair.folder / "trainer")
+    with pytest.raises(pulsenet.UsageError):
+        publisher.wait(timeout=1, **options)

@@ -1,5 +1,6 @@
 """Merged patches, seeds and joins that outlast their anchors keep the bytes few."""
 
+import re
 import shutil
 from collections import Counter
 
@@ -131,6 +132,14 @@ async def test_a_seed_of_a_later_version_is_known_for_what_it_is(cluster, autoju
     replies = fetched(cluster, "peer")
     await cluster.expect(await cluster.peer(seed=cluster.folder / "run" / "step-5"))
     assert size_of(replies) <= record.patch_bytes
+
+
+async def test_a_seed_is_not_handed_out_on_the_way_to_the_head(cluster, autojump_clock, caplog):
+    await cluster.publish(await cluster.trainer(), steps=4)
+    cluster.shape(1e6)
+    with caplog.at_level("INFO"):
+        await cluster.expect(await cluster.peer(seed=cluster.folder / "run" / "step-1"))
+    assert re.findall(r"Version (\d+) is verified", caplog.text) == ["4"]
 
 
 async def test_a_seed_of_another_model_only_goes_unused(cluster, autojump_clock, tmp_path):

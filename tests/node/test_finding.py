@@ -1,15 +1,21 @@
 """One address is enough to join, links stay few, and the swarm outlives any one node."""
 
+import re
 from itertools import pairwise
 
 import pytest
 import trio
 
+from checkpoints import Run
 from node.cluster import ask, invite, wait
 from pulsenet import WaitTimeoutError
-from pulsenet._format import control
+from pulsenet._format import control, invitation, signing
 from pulsenet._format.ticket import Ticket
+from pulsenet._format.wire import Contact
 from pulsenet._rules import linking
+from pulsenet._store import home
+from pulsenet_daemon.node import Node
+from pulsenet_daemon.settings import Settings
 
 
 def linked(node):
@@ -129,7 +135,7 @@ async def test_an_unreachable_peer_address_shows_while_others_work(cluster, auto
     peer = await cluster.peer(via=["absent"])
     await trio.sleep(60)
     assert peer.status().unreachable == ["/memory/absent: connection refused"]
-    assert caplog.text.count("Cannot reach /memory/absent") == 1
+    assert caplog.text.count("Cannot link to /memory/absent") == 1
     await cluster.peer("absent", Ticket(cluster.ticket.membership, ()))
     await trio.sleep(6)
     assert peer.status().unreachable == []
@@ -203,3 +209,19 @@ async def test_a_restarted_trainer_does_not_take_the_first_peer_back_for_the_fle
     with pytest.raises(WaitTimeoutError, match="still being counted"):
         await wait(trainer, fleet=1, timeout=4)
     assert await wait(trainer, fleet=1, timeout=10) == 2
+
+
+def test_a_node_that_remembers_many_members_is_set_up_before_any_event_loop_runs(tmp_path):
+    secret = signing.new_secret()
+    ticket = Ticket(invitation.invite(secret, "guest"), ("/memory/t/p2p/t",))
+    home.save_contacts(tmp_path, tuple(home.Known(Contact(n, "relay", ())) for n in "abcdefghijkl"))
+    settings = Settings(role="inference", name="a", data_dir=tmp_path, weights_dir=tmp_path)
+    assert len(list(Node(settings, home.Identity(secret, ticket), "me").book)) == 13
+
+
+async def test_a_member_that_lags_for_long_says_what_it_is_doing(cluster, autojump_clock):
+    cluster.run = Run(cluster.folder / "run", [20_000] * 8)
+    trainer, _ = await cluster.trainer(max_upload=20_000), await line(cluster, ["trainer", *"ab"])
+    await cluster.publish(trainer, pause=7)
+    for peer in (await fleet_of(trainer)).values():
+        assert re.fullmatch(r"Downloading version 1: \d+% done\.", peer.reason)

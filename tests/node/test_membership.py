@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from node.cluster import ask, invite, wait
-from pulsenet import PulsenetError, UsageError
+from pulsenet import PulsenetError, UsageError, WaitTimeoutError
 from pulsenet._format import control, invitation, signing
 
 
@@ -30,6 +30,9 @@ async def assert_shut_out(cluster, trainer, guests, why):
         await cluster.expect(guest, 1)
         status = guest.status()
         assert (status.state, status.head, why in status.reason) == ("stuck", 1, True)
+        assert status.peers == []
+        with pytest.raises(WaitTimeoutError, match="cannot see the fleet"):
+            await wait(guest, fleet=1)
 
 
 async def test_a_revoked_ticket_is_shut_out_by_every_member(cluster, autojump_clock, caplog):

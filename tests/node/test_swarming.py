@@ -158,7 +158,7 @@ async def test_peers_finish_from_each_other_once_the_trainer_has_sent_one_copy(
 
 
 async def test_peers_say_so_when_the_trainer_left_with_chunks_that_nobody_has(
-    cluster, autojump_clock
+    cluster, autojump_clock, caplog
 ):
     trainer, peers, up, _ = await following(cluster, 3)
     record = await cluster.publish(trainer, pause=1)
@@ -168,6 +168,7 @@ async def test_peers_say_so_when_the_trainer_left_with_chunks_that_nobody_has(
         await cluster.expect(peer, 1)
         assert peer.status().state == "stuck"
         assert "No node in touch has what version 2 needs" in peer.status().reason
+    assert "No node in touch has what version 2 needs" in caplog.text
     await cluster.trainer()
     for peer in peers:
         await cluster.expect(peer, seconds=30)

@@ -45,7 +45,9 @@ class Door:
             await _send(stream, Refusal("It runs an older pulsenet, and must be upgraded."))
             raise LinkError(str(error)) from error
         except BadDataError as error:
-            await _send(stream, Refusal("The ticket is for another channel. Get one for this."))
+            await _send(
+                stream, Refusal("The ticket is for another channel. Check it, and any --peer.")
+            )
             raise LinkError(f"it is no member of this channel: {error}") from error
         await self._learn(hello.revocation)
         if entry:  # A host that this node dials never reads a refusal, so the next hello tells it.

@@ -81,9 +81,6 @@ class Book:
             entry = self._entries.setdefault(peer_id, Entry(Contact(peer_id, role, ())))
             entry.given += (address,)
             entry.is_pinned |= address in peers
-        if len(self._saved) > linking.CROWD:  # A large fleet's restarts need not all call on it.
-            for entry in filter(lambda each: each.is_trainer and not each.is_pinned, self):
-                entry.backoff.next_pause()
 
     def note_link(self, neighbour: Neighbour) -> None:
         """Call it as a link begins, and as it ends."""

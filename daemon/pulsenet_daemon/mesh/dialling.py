@@ -63,6 +63,9 @@ class Dialler:
 
     async def run(self, transport: Transport) -> None:
         self._probing.next_pause()
+        if len(known := self._others()) > linking.CROWD:  # Members will do for a large fleet.
+            for trainer in (each for each in known if each.is_trainer and not each.is_pinned):
+                trainer.backoff.next_pause()
         async with trio.open_nursery() as nursery:
             while True:
                 changed = self._changes.upcoming
@@ -155,7 +158,7 @@ class Dialler:
         error = "; ".join(f"{address.partition('/p2p/')[0]}: {why}" for address, why in shown)
         # That some members cannot be dialled is usual.
         if error != entry.error and (self._is_needed(entry) or not any(self._neighbours)):
-            log.warning("Cannot reach %s", error)
+            log.warning("Cannot link to %s", error)
         entry.error, entry.failures = error, entry.failures + 1
         if entry.failures > _MOST_FAILURES and any(self._neighbours) and not entry.is_trainer:
             self._book.forget(entry.id)

@@ -22,6 +22,7 @@ from pulsenet_daemon.mesh.standing import Standing
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.work import Changes
 
+_QUIET_SECONDS = 15  # Longer than a neighbour leaves between reports.
 _GATHERING_SECONDS = 8  # Longer than members take to dial again.
 _WATCH_SECONDS = 30  # After the last question, so that a poll does not fetch it all each time.
 
@@ -62,12 +63,15 @@ class Fleet:
 
     def statuses(self) -> list[PeerStatus]:
         """Of the others. One that has gone is listed a while longer, since it may be restarting."""
+        if self._standing.fault:  # It is this node that is out of touch.
+            return []
         since, now = trio.current_time() - LATELY_SECONDS, time.time()
         lost = (peer for when, peer in self._lost.values() if when > since)
         found = {p.id: p for p in lost if not self._standing.was_just_revoked(p.invitation)}
         for neighbour in self._neighbours.linked():
             found |= {m.id: status_of(m, now) for m in neighbour.members.values()}
-        found |= {each.id: _neighbour_status(each) for each in self._neighbours.linked()}
+        for each in self._neighbours.linked():
+            found[each.id] = _neighbour_status(each, self._reason_in_roster(each.id))
         found.pop(self._own().id, None)
         return sorted(map(self._with_offence, found.values()), key=lambda p: (p.name, p.id))
 
@@ -113,6 +117,10 @@ class Fleet:
         is_asked = trio.current_time() < self._watched_until
         return is_asked or any(child.is_watching for child in self._tree.children)
 
+    def _reason_in_roster(self, peer_id: str) -> str | None:
+        members = (each.members.get(peer_id) for each in self._neighbours.linked())
+        return next((member.reason for member in members if member), None)
+
     def _this_side_of(self, neighbour: Neighbour) -> dict[str, Member]:
         members: dict[str, Member] = {}
         for other in self._tree.parent, *self._tree.children:
@@ -142,15 +150,17 @@ def status_of(member: Member, last_seen: float) -> PeerStatus:
     return PeerStatus(**msgspec.structs.asdict(member), last_seen=last_seen, is_neighbour=False)
 
 
-def _neighbour_status(neighbour: Neighbour) -> PeerStatus:
+def _neighbour_status(neighbour: Neighbour, doing: str | None = None) -> PeerStatus:
     report, conflict = neighbour.report, neighbour.conflict
+    silence = time.time() - neighbour.last_seen
+    silent = f"It has been silent for {silence:.0f} s." if silence > _QUIET_SECONDS else None
     return PeerStatus(
         id=neighbour.id,
         name=neighbour.hello.name,
         role=neighbour.hello.role,
         invitation=neighbour.invitation.name,
         state=report.state if report else "waiting",
-        reason=conflict or (report.reason if report else None),
+        reason=silent or conflict or (report.reason if report else None) or doing,
         version=report.version if report and not conflict else None,  # A fork's are not ours.
         serving=report.serving if report else None,
         last_seen=neighbour.last_seen,

@@ -68,9 +68,8 @@ class Standing:
 
     def enforce(self) -> None:
         for neighbour in self._neighbours.linked():
-            if self.fault_of(neighbour.invitation, time.time()):
-                name = neighbour.hello.name
-                log.info("The ticket of %s is revoked or has expired, so it is shut out.", name)
+            if fault := self.fault_of(neighbour.invitation, time.time()):
+                log.info("%s is shut out. %s", neighbour.hello.name, fault.removesuffix(_REMEDY))
                 neighbour.drop()
             elif self.is_revoked:
                 neighbour.drop()

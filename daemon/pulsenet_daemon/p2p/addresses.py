@@ -39,7 +39,9 @@ def check_address(text: str) -> str:
 
 def parse_address(text: str) -> Address:
     def refusal(fault: str) -> UsageError:
-        return UsageError(f"{text[:400]!r} {fault}. An address looks like {EXAMPLE}")
+        return UsageError(
+            f"{text[:400]!r} {fault}. Copy one from `pulsenet status`. It looks like {EXAMPLE}"
+        )
 
     if not (match := MULTIADDR.fullmatch(text)):
         raise refusal("is not a peer's address")
