@@ -11,9 +11,7 @@ _NUMBER = r"(\d{1,15}(?:\.\d{1,9})?|\.\d{1,9})"
 _RATE = re.compile(
     rf"{_NUMBER}\s*(?:((?i:[kmgt]))(i?))?(?:(B|(?i:bytes?))|(b|(?i:bits?)))(?i:/s|ps)?", re.ASCII
 )
-_EITHER = re.compile(
-    r"[kmgt]i?b(?!it|yte|ps)"
-)  # In lower case, it is typed for bits and for bytes.
+_EITHER = re.compile(r"[kmgt]i?b(?!it|yte|ps)")  # As in "25mb/s", typed for bits and for bytes.
 _SPAN = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*", re.ASCII)
 _SECONDS = {
     name: seconds

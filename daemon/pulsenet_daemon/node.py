@@ -92,6 +92,7 @@ class Node:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.reconciler.run)
             nursery.start_soon(self._conversations.run)
+            nursery.start_soon(self.book.keep_saved)
             nursery.start_soon(self.heads.follow_gossip)
             nursery.start_soon(self._dialler.run, self.transport)
             if secret := self.identity.channel_secret:
@@ -109,7 +110,6 @@ class Node:
                 if not self.activity.progress:
                     self._dialler.thin_out()
                 self.changes.notify()
-                await self.book.save()
 
     async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
         return await self._door.admit(stream, own_id, peer_id, dialled)

@@ -23,6 +23,7 @@ _MOST_ENTRIES = 1024
 _MOST_ADDRESSES = 8
 _VOUCH_SECONDS = 600  # After its last link, so that word of a dead host dies too.
 _CLOSEST_TOLD = 4
+_SAVE_SECONDS = 1
 _RETELL_SECONDS = 60  # To a neighbour that has links enough.
 
 
@@ -139,7 +140,13 @@ class Book:
             else:
                 all_told_at = self._meetings
 
-    async def save(self) -> None:
+    async def keep_saved(self) -> None:
+        """A task of its own, so that a busy disk delays nothing else."""
+        while True:
+            await trio.sleep(_SAVE_SECONDS)
+            await self._save()
+
+    async def _save(self) -> None:
         known = tuple(home.Known(e.contact, e.reached) for e in self if e.is_remembered)
         if known != self._saved:
             self._saved = known
