@@ -9,5 +9,13 @@ def listed(names: Collection[str], most: int = 20) -> str:
     return ", ".join(sorted(names)[:most]) + more
 
 
+def size(count: float) -> str:
+    for unit in "B", "kB", "MB", "GB", "TB":
+        if count < 999.5 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}"
+
+
 def moment(unix_seconds: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(unix_seconds, 2**35)))

@@ -14,13 +14,14 @@ import typer
 
 from pulsenet._disk import files
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeoutError
-from pulsenet_cli import invitations, nodes, offline, queries, status, versions
+from pulsenet_cli import invitations, nodes, offline, queries, restoring, status, versions
 from pulsenet_cli.terminal import note
 
 _EXIT_STATUSES: dict[type, int] = {UsageError: 2, NoNodeError: 3, WaitTimeoutError: 4}
 _COMMANDS = (
     *(nodes.serve, nodes.join, invitations.invite, invitations.revoke),
     *(versions.publish, versions.wait, versions.export, versions.hold),
+    *(restoring.rollback, restoring.recover),
     *(status.status, queries.log, queries.verify),
     *(offline.diff, offline.apply),
 )

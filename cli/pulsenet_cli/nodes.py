@@ -1,6 +1,5 @@
 """The commands that run a node."""
 
-import codecs
 import os
 import shlex
 from enum import StrEnum
@@ -11,14 +10,14 @@ from typer import Argument, Option
 
 from pulsenet._checkpoint.selection import main_snapshot
 from pulsenet._disk.control_socket import data_folder
-from pulsenet._disk.files import given_path
+from pulsenet._disk.files import given_path, read_text
 from pulsenet._errors import UsageError
 from pulsenet._format import control, limits
 from pulsenet._format.ticket import Ticket, decode_ticket
 from pulsenet._format.wire import Role
 from pulsenet_cli import terminal
 from pulsenet_cli.options import DEFAULT_PORT, DataDir, parse_place
-from pulsenet_cli.units import parse_rate
+from pulsenet_cli.units import parse_rate, parse_size
 
 _EVERYWHERE = f"0.0.0.0:{DEFAULT_PORT}"
 
@@ -39,6 +38,15 @@ Mdns = Annotated[bool, Option("--mdns", help="Also find members on the local net
 MaxUpload = Annotated[
     str | None,
     Option(metavar="RATE", help="Send weights no faster than this, such as 200Mbit or 25MB/s."),
+]
+MaxDisk = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="The most that the data and weights folders take together, such as 60GB. "
+        "It must be a little over twice the model.",
+        show_default="4.5 times the model",
+    ),
 ]
 Name = Annotated[
     str | None,
@@ -79,14 +87,30 @@ def serve(
     peers: Peers = None,
     mdns: Mdns = False,
     max_upload: MaxUpload = None,
+    max_disk: MaxDisk = None,
     name: Name = None,
     weights_dir: WeightsDir = None,
     anchor_every: Annotated[
         int | None,
         Option(metavar="N", min=1, help="Keep every Nth version whole.", show_default="up to 50"),
     ] = None,
+    key_file: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Keep the channel's keys here too, so that another host can take over. "
+            "It is made if it does not exist.",
+        ),
+    ] = None,
+    recover: Annotated[
+        bool,
+        Option("--recover", help="Recover when that is needed, for a job that may be rescheduled."),
+    ] = False,
+    refuse_nonfinite: Annotated[
+        bool, Option("--refuse-nonfinite", help="Publish no weights that became NaN or infinite.")
+    ] = False,
 ) -> None:
-    """Run the trainer's node. The first run creates the channel."""
+    """Run the trainer's node. The first run creates the channel, unless the key file has one."""
     _run(
         "trainer",
         None,
@@ -96,10 +120,14 @@ def serve(
         peers=peers,
         mdns=mdns,
         max_upload=max_upload,
+        max_disk=max_disk,
         name=name,
         weights_dir=weights_dir,
         anchor_every=anchor_every,
         base=base,
+        key_file=key_file,
+        recover=recover,
+        refuse_nonfinite=refuse_nonfinite,
     )
 
 
@@ -127,6 +155,7 @@ def join(
     peers: Peers = None,
     mdns: Mdns = False,
     max_upload: MaxUpload = None,
+    max_disk: MaxDisk = None,
     name: Name = None,
     weights_dir: WeightsDir = None,
 ) -> None:
@@ -135,8 +164,10 @@ def join(
         raise UsageError("Give the ticket as an argument or with --ticket-file, not both.")
     if ticket and os.path.lexists(ticket):
         raise UsageError(f"{ticket} is a file. To read the ticket from it, use --ticket-file.")
-    if ticket is None:
-        ticket = _read(ticket_file) if ticket_file else os.environ.get("PULSENET_TICKET") or None
+    if ticket_file:
+        ticket = read_text(ticket_file, 4 * limits.TICKET_LENGTH)
+    elif ticket is None:
+        ticket = os.environ.get("PULSENET_TICKET") or None
     decoded = None if ticket is None else decode_ticket(ticket)
     _run(
         role.value,
@@ -147,18 +178,11 @@ def join(
         peers=peers,
         mdns=mdns,
         max_upload=max_upload,
+        max_disk=max_disk,
         name=name,
         weights_dir=weights_dir,
         seed=seed,
     )
-
-
-def _read(ticket_file: Path) -> str:
-    with ticket_file.open("rb") as file:
-        data = file.read(4 * limits.TICKET_LENGTH)
-    # PowerShell saves a command's output as UTF-16.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8", errors="replace")
 
 
 def _run(
@@ -171,10 +195,14 @@ def _run(
     peers: list[str] | None,
     mdns: bool,
     max_upload: str | None,
+    max_disk: str | None,
     name: str | None,
     weights_dir: Path | None,
     anchor_every: int | None = None,
     base: Path | None = None,
+    key_file: Path | None = None,
+    recover: bool = False,
+    refuse_nonfinite: bool = False,
     seed: Path | None = None,
 ) -> None:
     address, folder = parse_place("--listen", listen, "0.0.0.0"), data_folder(data_dir)
@@ -182,6 +210,7 @@ def _run(
     if len(advertised) > limits.ADDRESSES // 2:
         raise UsageError(f"--advertise takes at most {limits.ADDRESSES // 2} addresses.")
     rate = None if max_upload is None else parse_rate("--max-upload", max_upload)
+    disk = None if max_disk is None else parse_size("--max-disk", max_disk)
 
     from pulsenet._store.home import default_name
     from pulsenet_daemon import running
@@ -196,8 +225,12 @@ def _run(
         advertised=tuple(advertised),
         mdns=mdns,
         max_upload=rate,
+        max_disk=disk,
         anchor_every=anchor_every,
         base=base and main_snapshot(given_path(base)),
+        key_file=key_file and given_path(key_file).absolute(),
+        recover=recover,
+        refuse_nonfinite=refuse_nonfinite,
         seed=seed and given_path(seed),
     )
 

@@ -1,6 +1,7 @@
 """The commands that look at what a node stores."""
 
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Option
@@ -9,9 +10,10 @@ from pulsenet._client.connection import Client
 from pulsenet._errors import PulsenetError
 from pulsenet._format import control
 from pulsenet._format.record import Record
+from pulsenet._wording import size
 from pulsenet_cli import terminal, words
 from pulsenet_cli.options import DataDir, Json
-from pulsenet_cli.terminal import size, table
+from pulsenet_cli.terminal import table
 
 _RECORDS_PER_PAGE = 1000
 
@@ -42,9 +44,19 @@ def _row(record: Record) -> tuple[object, ...]:
         record.state.hex()[:12],
         words.share(record.changed, record.total),
         size(record.patch_bytes),
-        "anchor" if record.anchor else "",
+        ", ".join(_marks(record)),
         " ".join(f"{key}={value}" for key, value in record.labels.items()),
     )
+
+
+def _marks(record: Record) -> Iterator[str]:
+    if record.restores or record.is_recovery:
+        kind = "recovery" if record.is_recovery else "rollback"
+        yield f"{kind} of {record.restores}" if record.restores else kind
+    if record.anchor:
+        yield "anchor"
+    if record.nonfinite:
+        yield f"{record.nonfinite:,} NaN or Inf"
 
 
 def _entry(record: Record) -> dict[str, object]:
@@ -53,6 +65,9 @@ def _entry(record: Record) -> dict[str, object]:
         "hash": record.state.hex(),
         "time": record.time / 1000,
         "exact": record.exact,
+        "nonfinite": record.nonfinite,
+        "restores": record.restores,
+        "recovery": record.is_recovery,
     }
 
 

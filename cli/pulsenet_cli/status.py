@@ -9,10 +9,10 @@ from typer import Argument
 from pulsenet._client.connection import Client
 from pulsenet._errors import PulsenetError
 from pulsenet._format import control
-from pulsenet._wording import listed
+from pulsenet._wording import listed, size
 from pulsenet_cli import terminal, words
 from pulsenet_cli.options import DataDir, Json
-from pulsenet_cli.terminal import size, table
+from pulsenet_cli.terminal import table
 
 _SILENCE_SECONDS = 10
 
@@ -28,6 +28,7 @@ def status(
     node = Client(data_dir).call(control.GetStatus(), control.Status, silence=_SILENCE_SECONDS)
     fields: dict[str, Any] = msgspec.structs.asdict(node)
     fields["peers"] = [msgspec.structs.asdict(peer) for peer in node.peers]
+    fields["held"] = [msgspec.structs.asdict(hold) for hold in node.held]
     fields["progress"] = node.progress and msgspec.structs.asdict(node.progress)
     if name is None:
         terminal.result(as_json, fields, [*_about_node(node), "", *_about_peers(node.peers)])
@@ -58,13 +59,22 @@ def _about_node(node: control.Status) -> list[str]:
         ("Doing", node.progress and terminal.describe(node.progress)),
         ("Has", node.version and words.version(node.version, node.step, node.hash or "")),
         ("Head", node.head and f"version {node.head}"),
+        ("Warning", node.nonfinite and f"{node.nonfinite:,} weights became NaN or infinite in it"),
+        ("Trainer", _about_trainer(node)),
         ("Path", node.path),
+        *(("Held", f"version {each.version}, by {listed(each.holders)}") for each in node.held),
         *(("Address", address) for address in node.addresses),
         *(("No link", fault) for fault in node.unreachable if fault not in (node.reason or "")),
         ("Traffic", f"{size(node.bytes_received)} received, {size(node.bytes_sent)} sent"),
         ("Repairs", node.repairs),
     ]
     return table([row for row in rows if row[1]])
+
+
+def _about_trainer(node: control.Status) -> str | None:
+    if node.role == "trainer" or node.trainer == "running" or not node.trainer_seen:
+        return None if node.role == "trainer" else node.trainer
+    return f"{node.trainer}, last heard {_ago(node.trainer_seen)}"
 
 
 def _about_member(member: control.PeerStatus, head: int | None) -> list[str]:
@@ -75,7 +85,7 @@ def _about_member(member: control.PeerStatus, head: int | None) -> list[str]:
         ("Reason", member.reason),
         ("Has", f"version {member.version}" if member.version else "no version"),
         ("Head", head and f"version {head}"),
-        ("Seen", f"{_ago(member)}, {route}"),
+        ("Seen", f"{_ago(member.last_seen)}, {route}"),
         ("Invitation", member.invitation),
         ("Id", member.id),
     ]
@@ -86,10 +96,12 @@ def _about_peers(peers: list[control.PeerStatus]) -> list[str]:
     if not peers:
         return ["No peer is in touch."]
     rows = [
-        (p.name, p.role, p.state, p.version, _ago(p), p.invitation, p.reason or "") for p in peers
+        (p.name, p.role, p.state, p.version, _ago(p.last_seen), p.invitation, p.reason or "")
+        for p in peers
     ]
     return table([("PEER", "ROLE", "STATE", "VERSION", "SEEN", "INVITATION", ""), *rows])
 
 
-def _ago(member: control.PeerStatus) -> str:
-    return f"{max(time.time() - member.last_seen, 0):.0f} s ago"
+def _ago(moment: float) -> str:
+    seconds = max(time.time() - moment, 0)
+    return f"{seconds:.0f} s ago" if seconds < 600 else f"{seconds / 60:,.0f} min ago"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._format.control import Progress
+from pulsenet._wording import size
 
 if TYPE_CHECKING:
     import rich.progress
@@ -42,14 +43,6 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def size(count: float) -> str:
-    for unit in "B", "kB", "MB", "GB", "TB":
-        if count < 999.5 or unit == "TB":
-            break
-        count /= 1000
-    return f"{count:.3g} {unit}"
 
 
 def describe(progress: Progress) -> str:

@@ -1,7 +1,7 @@
 """Phrases that several commands print."""
 
-from pulsenet._wording import listed
-from pulsenet_cli.terminal import note, size
+from pulsenet._wording import listed, size
+from pulsenet_cli.terminal import note
 
 
 def version(number: int, step: int | None, state: str) -> str:

@@ -22,6 +22,7 @@ from pulsenet._format.record import Record
 from pulsenet._rules.planner import Kind, Route, Start, plan
 from pulsenet._rules.wishing import RECORDS_SAMPLED, hope
 from pulsenet._store.replica import Replica
+from pulsenet._store.space import NoRoomError
 from pulsenet_daemon.gathering import Gatherer, Recipe, UnavailableError
 from pulsenet_daemon.swarm.downloads import Downloads
 from pulsenet_daemon.wishing import Wishing
@@ -45,24 +46,29 @@ class Builder:
         self._replica, self._chain = replica, replica.store.chain
         self._gatherer, self._downloads, self._wishing = gatherer, downloads, wishing
         self._activity, self._unread_seed = activity, seed
+        self._no_room: NoRoomError | None = None
 
     async def newest(self, lowest: int) -> tuple[Record, Folder] | None:
         """The newest version that can be made, if that is `lowest` or later."""
         await self._read_seed()
         failed: Failed = set()
-        may_wish = True
+        may_wish, self._no_room = True, None
         while route := await self._plan(lowest, self._chain.head_version, failed):
             if may_wish and await self._wish_to_better(route):
                 may_wish = False
             elif folder := await self._follow(route, failed):
                 self._gatherer.seed = self._unread_seed = None
                 return route.target, folder
+        if self._no_room:
+            raise self._no_room
         return None
 
     async def exactly(self, version: int) -> tuple[Record, Folder] | None:
         failed: Failed = set()
-        route = await self._plan(version, version, failed)
+        route, self._no_room = await self._plan(version, version, failed), None
         folder = route and await self._follow(route, failed)
+        if self._no_room and not folder:
+            raise self._no_room
         return (route.target, folder) if route and folder else None
 
     async def _read_seed(self) -> None:
@@ -126,6 +132,9 @@ class Builder:
                     return await trio.to_thread.run_sync(copies.settle, draft, target)
                 except UnavailableError as unavailable:
                     failed |= unavailable.items
+                except NoRoomError as no_room:  # A shorter route may fit, and make room for more.
+                    self._no_room = no_room
+                    failed.add(route.steps[-1] if route.steps else route.start)
                 share = _missing_share(draft) if draft else 1
                 route = await self._plan(target.version, target.version, failed, share)
             return None

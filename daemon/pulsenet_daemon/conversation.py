@@ -16,6 +16,7 @@ from pulsenet_daemon.mesh.book import Book
 from pulsenet_daemon.mesh.feeds import Feed, Topic
 from pulsenet_daemon.mesh.fleet import Fleet
 from pulsenet_daemon.mesh.neighbours import Neighbour
+from pulsenet_daemon.mesh.pulse import Pulse
 from pulsenet_daemon.mesh.standing import Standing
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.swarm.fetching import Fetcher
@@ -34,6 +35,7 @@ class Conversations:
     replica: Replica
     heads: Heads
     standing: Standing
+    pulse: Pulse
     book: Book
     tree: Tree
     fleet: Fleet
@@ -73,7 +75,7 @@ class Conversations:
         stream, speaking = await neighbour.link.open(STATUS_PROTOCOL), trio.Lock()
         # A neighbour acts on the first report, so what it needs for that goes ahead.
         general = [self.standing.feed(neighbour), self.tree.feed(neighbour), self._reports()]
-        general += self.wishing.feed(neighbour), self.book.feed(neighbour)
+        general += self.wishing.feed(neighbour), self.book.feed(neighbour), self.pulse.feed()
         of_fleet = [self.fleet.watch_feed(neighbour), self.fleet.roster_feed(neighbour)]
         of_pieces = [self.fetcher.feed(neighbour)]
         async with trio.open_nursery() as nursery:
@@ -132,6 +134,8 @@ class Conversations:
                 self.changes.notify()
             case wire.Contacts(contacts):
                 self.book.hear(contacts)
+            case wire.Pulse():
+                self.pulse.hear(news)
             case wire.Revocations(signed):
                 await self.standing.learn(signed)
 
@@ -141,10 +145,11 @@ class Conversations:
             report = msgspec.structs.replace(report, head=before.head)
         # Its holdings count only once their records are here, or a join would be planned from its
         # working copy when its anchor is cheaper.
+        conflict = neighbour.conflict
         if report.head:
             eager = self.replica.current is not None
             await self.heads.learn(neighbour, report.head, report.holdings, eager)
-        if report != before:
+        if report != before or neighbour.conflict != conflict:
             neighbour.report = report
             self.tree.refresh()
             self.changes.notify()

@@ -1,14 +1,15 @@
 """Get all that a route needs into the store, and say how to make each segment from it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import trio
 
 from pulsenet._checkpoint.draft import Made
-from pulsenet._checkpoint.parallel import unwatched
+from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch, unwatched
 from pulsenet._checkpoint.replay import Read, Replay
 from pulsenet._checkpoint.seed import Seed
 from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Part
@@ -18,6 +19,7 @@ from pulsenet._format.patch import Patch
 from pulsenet._rules.anchoring import ANCHORS_KEPT
 from pulsenet._rules.joining import worth_carrying
 from pulsenet._rules.planner import PACKED_SHARE, Kind, Route, Start, Supply
+from pulsenet._store.housekeeping import make_room_for_route
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import Neighbours
 from pulsenet_daemon.swarm.downloads import Downloads
@@ -36,9 +38,15 @@ class UnavailableError(Exception):
 class Recipe(NamedTuple):
     replay: Replay
     carried: dict[int, Replay]  # By segment: those that grow from an earlier download instead.
+    after_making: Callable[[Segment], None] = lambda _: None
+
+    def replay_of(self, segment: Segment) -> Replay:
+        return self.carried.get(segment.number, self.replay)
 
     def make(self, segment: Segment, buffer: memoryview) -> Made:
-        return self.carried.get(segment.number, self.replay).make(segment, buffer)
+        made = self.replay_of(segment).make(segment, buffer)
+        self.after_making(segment)
+        return made
 
 
 class Gatherer:
@@ -62,6 +70,8 @@ class Gatherer:
     async def gather(self, route: Route, missing: Sequence[Segment] | None) -> Recipe:
         """`missing` are the target's segments that are wanted, or None for all."""
         copy, read = self._replica.copy, None
+        share = 1 if missing is None else sum(s.size for s in missing) / route.target.dense_bytes
+        room = await trio.to_thread.run_sync(make_room_for_route, self._replica, route, share)
         if copy and route.start.kind is Kind.OWN_COPY:
             start, read = copy.folder.manifest, copy.folder.read
         elif route.start.kind is Kind.SEED:
@@ -73,9 +83,24 @@ class Gatherer:
         if not route.start.is_remote:
             return Recipe(replay, {})
         wanted = replay.layout.segments if missing is None else missing
-        recipe = Recipe(replay, await self._carry_forward(route, wanted))
-        await self._segments(route, replay, [s for s in wanted if s.number not in recipe.carried])
-        return recipe
+        recipe = Recipe(replay, await self._carry_forward(route, wanted, room.spare_bytes))
+        rest = [segment for segment in wanted if segment.number not in recipe.carried]
+        await self._segments(route, replay, rest, room.spare_bytes)
+        return await trio.to_thread.run_sync(self._consuming, recipe) if room.is_tight else recipe
+
+    def _consuming(self, recipe: Recipe) -> Recipe:
+        """Have each download removed once it is used, unless another segment grows from it too."""
+        hashes = {}
+        for segment in recipe.replay.layout.segments:
+            if origin := (replay := recipe.replay_of(segment)).origin(segment):
+                hashes[segment.number] = replay.start.hash_of(origin)
+        uses, downloaded = Counter(hashes.values()), self._store.downloaded_segments()
+
+        def consume(segment: Segment) -> None:
+            if (used := hashes.get(segment.number)) in downloaded and used and uses[used] == 1:
+                self._store.segments.remove(used)
+
+        return recipe._replace(after_making=consume)
 
     async def _patches(self, parts: Sequence[Part]) -> list[Patch]:
         found: dict[Part, Patch] = {}
@@ -125,15 +150,20 @@ class Gatherer:
         return manifest
 
     def _reader(self, manifest: Manifest) -> Read:
-        stored, seed = self._store.segment_reader(manifest), self.seed
+        stored, seed, copy = self._store.segment_reader(manifest), self.seed, self._replica.copy
 
         def read(segment: Segment, buffer: memoryview) -> None:
-            if not (seed and seed.read(manifest.hash_of(segment), buffer)):
+            segment_hash = manifest.hash_of(segment)
+            if not any(
+                each and each.supply(segment_hash, buffer) for each in (seed, copy and copy.folder)
+            ):
                 stored(segment, buffer)
 
         return read
 
-    async def _carry_forward(self, route: Route, wanted: Sequence[Segment]) -> dict[int, Replay]:
+    async def _carry_forward(
+        self, route: Route, wanted: Sequence[Segment], room: int
+    ) -> dict[int, Replay]:
         """A step changes nearly every segment, so those of a lost anchor count only by patching."""
         store, position, target = self._store, self._replica.position, route.target
         supply = self.supply()
@@ -142,7 +172,7 @@ class Gatherer:
             begun, held = dict(store.unfinished(position)), store.segments.hashes()
             sizes = {version: _bytes_among(manifest, held) for version, manifest in begun.items()}
             sizes.pop(route.start.version, None)
-            carried = worth_carrying(sizes, target, store.chain.record, supply)
+            carried = worth_carrying(sizes, target, store.chain.record, supply, room)
             # The patches of the newest may be out of reach only for now.
             newest = sorted(begun)[-ANCHORS_KEPT:]
             store.drop_downloads(position, {route.start.version, *carried, *newest})
@@ -168,20 +198,38 @@ class Gatherer:
 
         return await trio.to_thread.run_sync(assign)
 
-    async def _segments(self, route: Route, replay: Replay, wanted: Sequence[Segment]) -> None:
+    async def _segments(
+        self, route: Route, replay: Replay, wanted: Sequence[Segment], room: int
+    ) -> None:
         version, start = route.start.version, replay.start
-        seeded = self.seed.hashes if self.seed else set()
-        origins = await trio.to_thread.run_sync(lambda: [replay.origin(each) for each in wanted])
-        lacking = [origin for origin in origins if origin and start.hash_of(origin) not in seeded]
+        lacking = await self._activity.run(
+            "Checking the weights", partial(self._not_at_hand, replay, wanted)
+        )
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_up, route.target.version)
+            nursery.start_soon(self._keep_up, route.target.version, room)
             with self._activity.showing(f"Downloading version {version}") as on_progress:
                 is_whole = await self._downloads.segments(version, start, lacking, on_progress)
             nursery.cancel_scope.cancel()
         if not is_whole:
             raise UnavailableError([route.start])
 
-    async def _keep_up(self, version: int) -> None:
+    def _not_at_hand(
+        self, replay: Replay, wanted: Sequence[Segment], on_progress: OnProgress
+    ) -> list[Segment]:
+        """The segments to grow them from, but for those that the seed or the working copy has."""
+        start, copy = replay.start, self._replica.copy
+        seeded = self.seed.hashes if self.seed else set()
+        origins = [o for o in map(replay.origin, wanted) if o and start.hash_of(o) not in seeded]
+        if not copy:
+            return origins
+        has: list[bool] = []
+        supply = copy.folder.supply
+        for_each(
+            origins, lambda o: supply(start.hash_of(o), scratch(o.size)), on_progress, has.append
+        )
+        return [origin for origin, is_had in zip(origins, has, strict=True) if not is_had]
+
+    async def _keep_up(self, version: int, room: int) -> None:
         """Fetch new patches while neighbours have them, unless they outpace the link."""
         chain, spent = self._store.chain, 0
         most_lag = chain.head_version - version + _STEPS_OF_SLACK
@@ -190,6 +238,8 @@ class Gatherer:
             if record := chain.record(part.version):
                 if not record.patch or spent > PACKED_SHARE * record.dense_bytes:
                     return  # A new start would cost less.
+                if spent + record.patch.stored_size > room:
+                    return
                 if self.supply().cost(part, record.patch.size):
                     await self._downloads.blobs([part], unwatched, can_wait=True)
                 if self._replica.holdings.has(part):

@@ -45,7 +45,7 @@ def _standing_wishes(replica: Replica) -> list[Wish]:
 async def _merge(replica: Replica, secret: bytes, base: int, copy: Copy) -> None:
     try:
         with explained():
-            await Activity().run("Merging", partial(merge, replica.store, secret, base, copy))
+            await Activity().run("Merging", partial(merge, replica, secret, base, copy))
         log.info("Versions %d to %d are merged into one patch.", base, copy.record.version)
     except PulsenetError as error:
         loss = " So --seed saves a new host little." if base == BASE_VERSION else ""

@@ -13,6 +13,7 @@ from pulsenet._format.holdings import Holdings
 from pulsenet._format.record import Signed, verify_record
 from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords, Records
 from pulsenet._store.chain import Chain, ForkError
+from pulsenet_daemon.authority import Authority
 from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.work import Changes
 
@@ -22,7 +23,10 @@ _REPLY_BYTES = (RECORDS_PER_REPLY + 1) * limits.RECORD_BYTES
 
 
 class Heads:
-    def __init__(self, chain: Chain, neighbours: Neighbours, changes: Changes) -> None:
+    def __init__(
+        self, chain: Chain, authority: Authority | None, neighbours: Neighbours, changes: Changes
+    ) -> None:
+        self._authority = authority
         self._chain, self._neighbours, self._changes = chain, neighbours, changes
         self._extending = trio.Lock()
         self._gossiped: Signed | None = None
@@ -75,11 +79,11 @@ class Heads:
                 pass
             if eager:
                 await self._fill_gap(neighbour, 1)
-            neighbour.conflict = self.fault = None
+            neighbour.conflict, neighbour.is_forked, self.fault = None, False, None
         except (ForkError, NewerFormatError) as conflict:
             if neighbour.conflict is None:
                 log.error("%s: %s", neighbour.hello.name, conflict)
-            neighbour.conflict = str(conflict)
+            neighbour.conflict, neighbour.is_forked = str(conflict), isinstance(conflict, ForkError)
         except OSError as error:
             if not self.fault:
                 log.warning("Cannot store a record: %s", error)
@@ -95,9 +99,11 @@ class Heads:
         """False if records are missing between the head and these."""
         async with self._extending:
             before = self._chain.head_version
-            if 0 < before < records[0].version - 1:
+            if not self._chain.can_judge(records[0]):
                 return False
             if records[-1] != self._chain.head:
+                if self._authority:
+                    await self._authority.before_learning(records[-1])
                 await trio.to_thread.run_sync(self._chain.extend, records)
         if self._chain.head_version != before:
             self._changes.notify()

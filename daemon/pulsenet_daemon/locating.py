@@ -5,28 +5,47 @@ from contextlib import ExitStack
 
 import trio
 
+from pulsenet._checkpoint.folder import Folder
 from pulsenet._disk import lease
 from pulsenet._errors import PulsenetError
 from pulsenet._format.control import Locate, Located
+from pulsenet._format.holdings import Holdings
+from pulsenet._format.record import Record
 from pulsenet._store.replica import Copy
 from pulsenet_daemon import waiting
 from pulsenet_daemon.node import Node
 
 
 async def locate(node: Node, request: Locate, held: ExitStack) -> Located:
-    current = await _untouched_copy(node, request)
-    record, folder = current.record, current.folder
-    if request.version and request.version != record.version:
-        if not (rebuilt := await node.reconciler.rebuild(request.version)):
-            oldest = min(node.replica.holdings.anchors, default=record.version)
-            raise PulsenetError(
-                f"Version {request.version} is no longer kept, here or by a neighbour. "
-                f"This node has versions {oldest} to {record.version}."
-            )
-        record, folder = rebuilt
-    if (descriptor := lease.hold(folder.path)) is not None:
-        held.callback(os.close, descriptor)
+    record, folder = await held_version(node, request, held)
     return Located(record, str(folder.path), folder.manifest.encode())
+
+
+async def held_version(node: Node, request: Locate, held: ExitStack) -> tuple[Record, Folder]:
+    def hold(folder: Folder) -> None:
+        if (descriptor := lease.hold(folder.path)) is not None:
+            held.callback(os.close, descriptor)
+
+    current = await _untouched_copy(node, request)
+    if not request.version or request.version == current.record.version:
+        hold(current.folder)
+        return current.record, current.folder
+    if rebuilt := await node.reconciler.rebuild(request.version, hold):
+        return rebuilt
+    raise PulsenetError(
+        f"Version {request.version} is not kept, here or by a neighbour. "
+        f"This node has {_versions_kept(node.replica.holdings)}."
+    )
+
+
+def _versions_kept(own: Holdings) -> str:
+    ends = {first - 1: last for first, last in own.patches}
+    runs: dict[int, int] = {}  # From the last version of each to its first.
+    for start in sorted({*own.anchors, *own.copies}):
+        last = next((end for base, end in ends.items() if base <= start < end), start)
+        runs.setdefault(last, start)
+    spans = [str(last) if first == last else f"{first} to {last}" for last, first in runs.items()]
+    return f"version{'s' * (spans != [str(*own.copies)])} {', '.join(spans)}"
 
 
 async def _untouched_copy(node: Node, request: Locate) -> Copy:

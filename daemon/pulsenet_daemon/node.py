@@ -1,7 +1,9 @@
 """A node: its parts, wired together, and what it says about itself."""
 
 import logging
+import time
 from collections.abc import Mapping
+from functools import partial
 
 import trio
 
@@ -11,6 +13,8 @@ from pulsenet._format.wire import MEMBER_REASON_LENGTH, REASON_LENGTH, Hello, Me
 from pulsenet._rules.condition import Facts, condition, roughly
 from pulsenet._store.home import Identity
 from pulsenet._store.replica import Replica
+from pulsenet_daemon import mending
+from pulsenet_daemon.authority import Authority
 from pulsenet_daemon.building import Builder
 from pulsenet_daemon.conversation import Conversations
 from pulsenet_daemon.gathering import Gatherer
@@ -21,6 +25,7 @@ from pulsenet_daemon.mesh.book import Book
 from pulsenet_daemon.mesh.dialling import Dialler
 from pulsenet_daemon.mesh.fleet import Fleet
 from pulsenet_daemon.mesh.neighbours import Admitted, Neighbour, Neighbours
+from pulsenet_daemon.mesh.pulse import Pulse
 from pulsenet_daemon.mesh.standing import Standing
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.reconciling import Reconciler
@@ -35,6 +40,7 @@ from pulsenet_daemon.work import Activity, Changes
 log = logging.getLogger("pulsenet.node")
 
 TICK_SECONDS = 1
+_FAREWELL_SECONDS = 0.2
 
 
 class Node:
@@ -52,9 +58,12 @@ class Node:
         self.activity = activity = Activity()
         self.neighbours = neighbours = Neighbours()
         self.replica = replica = Replica(
-            data, settings.weights_dir, membership.channel, keeps_base=self.is_trainer
+            data, settings.weights_dir, membership.channel, self.is_trainer, settings.max_disk
         )
-        self.heads = Heads(replica.store.chain, neighbours, changes)
+        self.authority = Authority(data, replica, neighbours)
+        signer = self.authority if self.is_trainer else None
+        self.heads = Heads(replica.store.chain, signer, neighbours, changes)
+        self.pulse = Pulse(membership.channel, changes)
         self._doing: str | None = None
         self._told_stuck: str | None = None
         self._latest: tuple[trio.Event, Report] | None = None
@@ -72,12 +81,14 @@ class Node:
         self._wishing = Wishing(replica, downloads, neighbours, self.tree, changes)
         gatherer = Gatherer(replica, downloads, neighbours, activity, changes)
         builder = Builder(replica, gatherer, downloads, self._wishing, activity, settings.seed)
-        self.reconciler = Reconciler(replica, builder, gatherer.supply, activity, changes)
+        mend = partial(mending.mend, replica, downloads)
+        self.reconciler = Reconciler(replica, builder, gatherer.supply, mend, activity, changes)
         self._server = Server(replica, settings.max_upload)
         self._conversations = Conversations(
             replica=replica,
             heads=self.heads,
             standing=self.standing,
+            pulse=self.pulse,
             book=self.book,
             tree=self.tree,
             fleet=self.fleet,
@@ -91,6 +102,7 @@ class Node:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.reconciler.run)
+            nursery.start_soon(mending.keep_scrubbing, self.replica, self.reconciler.audit)
             nursery.start_soon(self._conversations.run)
             nursery.start_soon(self.book.keep_saved)
             nursery.start_soon(self.heads.follow_gossip)
@@ -100,6 +112,7 @@ class Node:
             else:
                 nursery.start_soon(self._wishing.carry)
             while True:  # Heartbeats, retries and the watch on the weights all ride on this.
+                self._beat()
                 self.standing.enforce()
                 self.tree.refresh()
                 await trio.sleep(TICK_SECONDS)
@@ -110,6 +123,11 @@ class Node:
                 if not self.activity.progress:
                     self._dialler.thin_out()
                 self.changes.notify()
+
+    async def say_farewell(self) -> None:
+        if self.is_trainer and any(self.neighbours):
+            self._beat(is_last=True)
+            await trio.sleep(_FAREWELL_SECONDS)
 
     async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
         return await self._door.admit(stream, own_id, peer_id, dialled)
@@ -139,6 +157,11 @@ class Node:
     def conflict(self) -> str | None:
         return next((each.conflict for each in self.neighbours if each.conflict), None)
 
+    @property
+    def rivalry(self) -> str | None:
+        has_rival = self.is_trainer and self.pulse.has_rival
+        return "Another trainer is running with this key. Stop one." if has_rival else None
+
     def condition(self) -> tuple[State, str | None]:
         copy, count = self.replica.copy, len(list(self.neighbours))
         state, reason = condition(
@@ -151,6 +174,8 @@ class Node:
                 idle_seconds=self.reconciler.idle_seconds,
                 neighbours=count,
                 dial_error=None if count else self._dialler.error,
+                is_trainer_lost=self.pulse.trainer == "lost" and not self.is_trainer,
+                last_linked=self.replica.store.chain.head_version,
             )
         )
         return state, reason and sendable(reason)
@@ -179,6 +204,10 @@ class Node:
             bytes_received=self.transport.bytes_received,
             repairs=self.replica.repairs,
             progress=self.activity.progress,
+            trainer="running" if self.is_trainer else self.pulse.trainer,
+            trainer_seen=None if (age := self.pulse.age) is None else time.time() - age,
+            nonfinite=copy.record.nonfinite if copy else 0,
+            held=self.replica.copies.holds(),
         )
 
     def member(self) -> Member:
@@ -194,18 +223,33 @@ class Node:
             version=report.version,
         )
 
+    def _beat(self, is_last: bool = False) -> None:
+        """A trainer that may not sign has no pulse either, so that its successor has no rival."""
+        if (secret := self.identity.channel_secret) and not self.authority.objection:
+            self.pulse.beat(secret, is_last)
+
     def _take_note(self) -> None:
         """Only once a tick, so that a quick step costs no word about its progress."""
         self._doing = roughly(self.activity.progress)
         state, reason = self.condition()
-        stuck = reason if state == "stuck" and not self._fault else None  # Faults log themselves.
+        is_told = self._fault and not self._objection  # Other faults log themselves.
+        stuck = reason if state == "stuck" and not is_told else None
         if stuck and stuck != self._told_stuck:
             log.warning("%s", stuck)
         self._told_stuck = stuck
 
     @property
     def _fault(self) -> str | None:
-        return self.standing.fault or self.reconciler.fault or self.heads.fault or self.conflict
+        own = self.standing.fault or self.reconciler.fault or self.heads.fault
+        return own or self.conflict or self._objection
+
+    @property
+    def _objection(self) -> str | None:
+        """With --recover, a node that has just started is already on its way."""
+        if not self.is_trainer or (self.settings.recover and not self.authority.has_signed):
+            return None
+        objection = self.authority.objection
+        return objection and (f"{self.rivalry} {objection}" if self.rivalry else objection)
 
     def _hello(self, proof: bytes, revocation: bytes | None) -> Hello:
         return Hello(

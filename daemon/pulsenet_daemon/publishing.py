@@ -1,20 +1,23 @@
-"""Publish a client's checkpoint, after the base model if the trainer was given one."""
+"""What the trainer's node publishes: a client's checkpoint, its base model, and a rollback."""
 
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 import trio
 
-from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import PulsenetError
 from pulsenet._format import control
-from pulsenet._format.record import Signed, check_labels
-from pulsenet._rules.surprises import surprises
-from pulsenet._store import publishing
+from pulsenet._format.record import check_labels
+from pulsenet._store.publishing import Offer
+from pulsenet_daemon import recovering
+from pulsenet_daemon.handover import keep_members
+from pulsenet_daemon.locating import held_version
 from pulsenet_daemon.node import Node
-from pulsenet_daemon.work import explained
+from pulsenet_daemon.signing import sign, sign_again
+from pulsenet_daemon.work import Backoff, explained
 
 log = logging.getLogger("pulsenet.node")
 
@@ -23,25 +26,56 @@ async def publish(
     node: Node, secret: bytes, request: control.Publish, descriptors: Mapping[str, int]
 ) -> control.Publication:
     async with node.publishing:
-        await _publish_base(node, secret)
+        await _prepare(node, secret)
         return await _publish(node, secret, request, {**node.companions, **descriptors})
 
 
-async def start(node: Node, secret: bytes) -> None:
+async def rollback(node: Node, secret: bytes, version: int, held: ExitStack) -> control.Publication:
+    async with node.publishing:
+        await _prepare(node, secret)
+        if version > (head := node.replica.store.chain.head_version):
+            raise PulsenetError(
+                f"There is no version {version} to go back to. "
+                + (f"The newest is {head}." if head else "Nothing is published yet.")
+            )
+        located = await held_version(node, control.Locate(version, None, patient=False), held)
+        return await sign_again(node, secret, *located)
+
+
+async def run(node: Node, secret: bytes) -> None:
+    """What the trainer's node does unasked."""
     if node.settings.base and node.replica.store.chain.highest:
         log.info(
-            "Version 1 is published already, so --base only supplies files such as the config."
+            "A version is published already, so --base only supplies files such as the config."
         )
+    backoff = Backoff(first=1, longest=60)
+    async with trio.open_nursery() as nursery:
+        if key_file := node.settings.key_file:
+            data = node.settings.data_dir
+            nursery.start_soon(keep_members, key_file, data, node.book, node.standing)
+        await _attempt(node, secret, is_due=False)
+        while node.settings.recover:
+            await recovering.until_due(node)
+            await _attempt(node, secret, is_due=True)
+            await trio.sleep(backoff.next_pause())
+
+
+async def _attempt(node: Node, secret: bytes, is_due: bool) -> None:
     async with node.publishing:
         try:
             with explained():
-                await _publish_base(node, secret)
+                if is_due and node.authority.should_recover:
+                    await recovering.recover(node, secret)
+                await _prepare(node, secret)
         except PulsenetError as error:
-            log.error("The base is not published, and the next publish will try again: %s", error)
+            log.error("Nothing is published, and the next publish will try again: %s", error)
 
 
-async def _publish_base(node: Node, secret: bytes) -> None:
-    if node.settings.base and not node.replica.store.chain.highest:
+async def _prepare(node: Node, secret: bytes) -> None:
+    """A trainer that takes a channel over must not put the base over newer weights."""
+    await recovering.settle(node, secret)
+    is_new = not (node.replica.store.chain.highest or node.authority.objection)
+    if node.settings.base and is_new and not node.authority.is_recovering:
         with open_all(select(node.settings.base).files) as descriptors:
             await _publish(node, secret, control.Publish([], None, {}), descriptors)
 
@@ -49,24 +83,8 @@ async def _publish_base(node: Node, secret: bytes) -> None:
 async def _publish(
     node: Node, secret: bytes, request: control.Publish, descriptors: Mapping[str, int]
 ) -> control.Publication:
-    replica = node.replica
     source = await trio.to_thread.run_sync(Source, descriptors)
     if not source.layout.tensors:
         raise PulsenetError("The checkpoint has no tensors. Save the model again.")
-    offer = publishing.Offer(source, request.step, check_labels(request.labels))
-
-    def work(on_progress: OnProgress) -> Signed:
-        if newest > replica.store.chain.highest:
-            raise PulsenetError(
-                f"A peer knows of version {newest}, which this trainer lacks, so publishing "
-                "would fork the chain. Check that no other trainer uses this key."
-            )
-        return publishing.publish(replica, secret, offer, node.settings.anchor_every, on_progress)
-
-    newest = node.heads.newest or 0
-    before = replica.copy.folder.manifest.layout if replica.copy else None
-    signed = await node.reconciler.publish(work)
-    log.info("Version %d is published.", signed.version)
-    await node.transport.announce(signed.encoded)
-    notes = surprises(before, source.layout) + ([node.conflict] if node.conflict else [])
-    return control.Publication(signed.record, notes)
+    labels, must_be_finite = check_labels(request.labels), node.settings.refuse_nonfinite
+    return await sign(node, secret, Offer(source, request.step, labels, None, must_be_finite))

@@ -1,8 +1,9 @@
 """The one owner of a node's weights. A loop keeps them current, and all else only wakes it."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
@@ -12,6 +13,7 @@ from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.control import Verified, sendable
 from pulsenet._format.record import Record, Signed
 from pulsenet._rules.planner import Supply
+from pulsenet._store.housekeeping import tidy
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.building import Builder
 from pulsenet_daemon.work import Activity, Backoff, Changes, explained
@@ -27,11 +29,12 @@ class Reconciler:
         replica: Replica,
         builder: Builder,
         supply: Callable[[], Supply],
+        mend: Callable[[], Awaitable[None]],
         activity: Activity,
         changes: Changes,
     ) -> None:
         self._replica, self._builder, self._supply = replica, builder, supply
-        self._activity, self._changes = activity, changes
+        self._mend, self._activity, self._changes = mend, activity, changes
         self._lock = trio.StrictFIFOLock()
         self._backoff = Backoff(first=1, longest=30)
         self._glancing = Backoff(first=_GLANCE_SECONDS, longest=_GLANCE_SECONDS)
@@ -63,10 +66,18 @@ class Reconciler:
                 await self._catch_up()
                 return await self._activity.run("Publishing", work)
 
-    async def rebuild(self, version: int) -> tuple[Record, Folder] | None:
-        """An older version, in a folder that is soon collected unless it is leased."""
+    async def rebuild(
+        self, version: int, hold: Callable[[Folder], None]
+    ) -> tuple[Record, Folder] | None:
+        """An older version, in a folder that `hold` must lease before it is collected."""
         async with self._turn():
-            return await self._builder.exactly(version)
+            if rebuilt := await self._builder.exactly(version):
+                hold(rebuilt[1])
+            return rebuilt
+
+    async def audit(self) -> None:
+        async with self._turn():
+            await trio.to_thread.run_sync(self._replica.audit)
 
     async def verify(self, repair: bool) -> Verified:
         async with self._turn():
@@ -136,7 +147,8 @@ class Reconciler:
 
     async def _tidy(self) -> None:
         if not self._replica.is_tidy:
-            await self._activity.run("Cutting an anchor", self._replica.tidy)
+            await self._mend()
+            await self._activity.run("Cutting an anchor", partial(tidy, self._replica))
 
     async def _inspect(self) -> None:
         before = self._replica.copy

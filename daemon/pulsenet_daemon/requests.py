@@ -9,7 +9,7 @@ import trio
 from pulsenet._errors import PulsenetError
 from pulsenet._format import control
 from pulsenet._format.messages import Message
-from pulsenet_daemon import inviting, publishing, waiting
+from pulsenet_daemon import inviting, publishing, recovering, waiting
 from pulsenet_daemon.locating import locate
 from pulsenet_daemon.node import Node
 
@@ -33,12 +33,20 @@ async def respond(
         case control.Publish():
             secret = _channel_secret(node, "publish")
             return await publishing.publish(node, secret, request, descriptors)
+        case control.Rollback(version):
+            return await publishing.rollback(
+                node, _channel_secret(node, "roll back"), version, held
+            )
+        case control.Recover():
+            secret = _channel_secret(node, "recover")
+            async with node.publishing:
+                return await recovering.recover(node, secret)
         case control.Wait():
             return await waiting.wait(node, request)
         case control.Locate():
             return await locate(node, request, held)
         case control.GetLog(version, limit):
-            history = itertools.islice(node.replica.store.chain.history(version), limit)
+            history = itertools.islice(node.replica.store.chain.everything(version), limit)
             return control.Log(await trio.to_thread.run_sync(list, history))
         case control.Lookup(version):
             return await trio.to_thread.run_sync(lookup, node, version)
@@ -53,8 +61,10 @@ def lookup(node: Node, version: int) -> control.Found:
             f"This node has no record of version {version}. `pulsenet log` lists those that it has."
         )
     step = signed.record.step
-    later = itertools.takewhile(lambda record: record.version > version, chain.history())
-    superseded = step is not None and any(r.step is not None and r.step <= step for r in later)
+    later = itertools.takewhile(lambda record: record.version > version, chain.everything())
+    # A recovery that signs this very version again has not gone back.
+    steps = (r.step for r in later if not (r.is_recovery and r.state == signed.record.state))
+    superseded = step is not None and any(each is not None and each <= step for each in steps)
     return control.Found(signed.record, superseded)
 
 

@@ -17,11 +17,12 @@ from pulsenet._checkpoint.seed import seed_files
 from pulsenet._checkpoint.selection import is_companion, select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._disk import files
+from pulsenet._errors import UsageError
 from pulsenet._format.control import Progress, Status
 from pulsenet._format.invitation import check_name
 from pulsenet._format.ticket import Ticket
 from pulsenet._format.wire import Contact
-from pulsenet._store import home
+from pulsenet._store import home, keyfile
 from pulsenet_daemon import control, p2p, publishing
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.settings import Settings
@@ -47,14 +48,16 @@ def run(
     with explained(), ExitStack() as stack:
         home.check_free(data, "data")
         home.check_weights_folder(weights, data)
-        is_trainer = settings.role == "trainer"
-        identity = home.trainer_identity(data) if is_trainer else home.peer_identity(data, ticket)
+        if settings.role == "trainer":
+            identity = keyfile.trainer_identity(data, settings.key_file)
+        else:
+            identity = home.peer_identity(data, ticket)
         companions = stack.enter_context(open_all(_check_folders(settings)))
         listener = stack.enter_context(p2p.listen(*listen))
 
         stack.enter_context(home.occupy(data, "data", 0o750))
         stack.enter_context(home.occupy(weights, "weights", 0o755))
-        home.save_identity(data, identity)
+        keyfile.save_identity(data, settings.key_file, identity)
         files.allow_many_open_files()
         node = Node(settings, identity, p2p.peer_id_of(identity.peer_secret))
         node.companions = companions
@@ -65,8 +68,10 @@ def run(
 
 def _check_folders(settings: Settings) -> dict[str, Path]:
     """Give the base's files that go with every version."""
+    if settings.key_file and settings.key_file.resolve().is_relative_to(settings.weights_dir):
+        raise UsageError("The weights folder is shared with engines. Put the key file elsewhere.")
     # A seed may be deleted once it has served, and that must not keep the node from restarting.
-    if settings.seed and not home.read_position(settings.data_dir):
+    if settings.seed and not home.read_position(settings.data_dir).version:
         seed_files(settings.seed)
     paths = select(settings.base).files if settings.base else {}
     if paths:
@@ -100,7 +105,7 @@ async def _run(
             nursery.start_soon(trio.to_thread.run_sync, _codec.warm)
             nursery.start_soon(node.run)
             if identity.channel_secret:
-                nursery.start_soon(publishing.start, node, identity.channel_secret)
+                nursery.start_soon(publishing.run, node, identity.channel_secret)
             if node.settings.mdns:
                 from pulsenet_daemon.mesh import mdns
 
@@ -110,4 +115,5 @@ async def _run(
             nursery.start_soon(show_progress)
             on_start(node.status())
             await anext(signals)
+            await node.say_farewell()
             nursery.cancel_scope.cancel()

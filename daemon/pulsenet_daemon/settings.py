@@ -16,6 +16,10 @@ class Settings:
     advertised: tuple[tuple[str, int], ...] = ()  # Hosts and ports.
     mdns: bool = False
     max_upload: float | None = None  # Bytes a second.
+    max_disk: int | None = None  # Bytes.
     anchor_every: int | None = None
     base: Path | None = None
+    key_file: Path | None = None
+    recover: bool = False
+    refuse_nonfinite: bool = False
     seed: Path | None = None

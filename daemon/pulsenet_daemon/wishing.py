@@ -18,6 +18,8 @@ from pulsenet_daemon.work import Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
 
+_ANSWER_SECONDS = 3
+
 
 class Wishing:
     def __init__(
@@ -43,7 +45,9 @@ class Wishing:
         self._own.append(hope.wish)
         self._changes.notify()
         try:
-            with trio.move_on_after(hope.seconds):
+            with trio.move_on_after(_ANSWER_SECONDS):  # Somebody on the way may be frozen.
+                await self._changes.until(lambda: is_settled() or self._is_accepted(hope.wish))
+            with trio.move_on_after(hope.seconds if self._is_accepted(hope.wish) else 0):
                 await self._changes.until(is_settled)
         finally:
             self._own.remove(hope.wish)
@@ -54,7 +58,11 @@ class Wishing:
             if neighbour is self._tree.parent:
                 unmet = (wish for wish in self.unheld(self._own) if not self._on_offer(wish))
                 return Wishes(made=tuple(unmet)[:MOST_WISHES])
-            return Wishes(declined=tuple(w for w in neighbour.wishes.made if w in self._declined))
+            made = neighbour.wishes.made
+            return Wishes(
+                accepted=tuple(filter(self._is_accepted, made)),
+                declined=tuple(wish for wish in made if wish in self._declined),
+            )
 
         return on_change(wishes, Wishes())
 
@@ -66,7 +74,8 @@ class Wishing:
             for span in filter(None, map(self._on_offer, self.unheld([]))):
                 try:
                     with explained():
-                        await self._downloads.blobs([span.part], unwatched)
+                        if await trio.to_thread.run_sync(self._has_room_for, span):
+                            await self._downloads.blobs([span.part], unwatched)
                 except PulsenetError as error:
                     log.warning("Cannot pass on a merged patch: %s", error)
                 if self._replica.holdings.has(span.part):
@@ -75,9 +84,18 @@ class Wishing:
                     await trio.sleep(backoff.next_pause())
             await changed.wait()
 
+    def _has_room_for(self, span: Span) -> bool:
+        record = self._replica.store.chain.record(span.version)
+        return record is not None and self._replica.room(record.dense_bytes).left >= span.size
+
     @property
     def _declined(self) -> set[Wish]:
         return set(self._tree.parent.wishes.declined) if self._tree.parent else self.refused
+
+    def _is_accepted(self, wish: Wish) -> bool:
+        if parent := self._tree.parent:
+            return wish in parent.wishes.accepted or bool(self._on_offer(wish))
+        return self._tree.reaches_trainer
 
     def unheld(self, own: list[Wish]) -> list[Wish]:
         """Those of these and of its children's that this node has no patch for."""

@@ -1,10 +1,12 @@
 """Write the patch from one state to a checkpoint, in one pass over each."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from pulsenet import _codec
+from pulsenet._checkpoint import nonfinite
 from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
 from pulsenet._checkpoint.replay import Read
 from pulsenet._checkpoint.source import Source
@@ -30,6 +32,7 @@ class Difference(NamedTuple):
     manifest: Manifest
     patch: Blob
     changed: int  # Weights. One that the base lacks counts as changed.
+    nonfinite: Counter[str]  # By tensor, the weights that became NaN or infinite.
 
 
 class _Change(NamedTuple):
@@ -37,6 +40,7 @@ class _Change(NamedTuple):
     base: int
     payload: bytes
     weights: int
+    nonfinite: int = 0
 
 
 def write_patch(
@@ -65,19 +69,24 @@ def write_patch(
             read_base(origin, old)
             payload, changed = _codec.encode(old, new, segment.dtype)
             payload = payload if changed else b""
+            bad = nonfinite.count_new(segment.dtype, new, old)
             if prove:
                 _prove(payload, old, new_hash)
-            return _Change(new_hash, origin.number, payload, changed if segment.tensor else 0)
+            return _Change(new_hash, origin.number, payload, changed if segment.tensor else 0, bad)
         if renamed := base.find(new_hash):
             return _Change(new_hash, renamed.number, b"", 0)
         weights = segment.size * 8 // dtypes.BITS[segment.dtype] if segment.dtype else 0
-        return _Change(new_hash, NO_BASE, _codec.pack(new, segment.dtype), weights)
+        bad = nonfinite.count_new(segment.dtype, new)
+        return _Change(new_hash, NO_BASE, _codec.pack(new, segment.dtype), weights, bad)
 
-    hashes, bases, sizes, changed = bytearray(), [], [], 0
+    hashes, bases, sizes, changed = bytearray(), list[int](), [], 0
+    by_tensor = Counter[str]()
     with path.open("wb") as patch:
 
         def append(change: _Change) -> None:
             nonlocal changed
+            if change.nonfinite and (tensor := source.layout.segments[len(bases)].tensor):
+                by_tensor[tensor.name] += change.nonfinite
             hashes.extend(change.hash)
             bases.append(change.base)
             sizes.append(patch.write(change.payload))
@@ -88,7 +97,7 @@ def write_patch(
         source.check_unchanged()
         manifest = Manifest(source.layout, bytes(hashes))
         patch.write(encode_index(base, manifest, bases, sizes, enclosed))
-    return Difference(manifest, blobfile.seal(path), changed)
+    return Difference(manifest, blobfile.seal(path), changed, by_tensor)
 
 
 def _prove(payload: bytes, old: memoryview, new_hash: bytes) -> None:

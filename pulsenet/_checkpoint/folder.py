@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,10 @@ class Folder:
     path: Path
     manifest: Manifest
 
+    @property
+    def files(self) -> dict[str, Path]:
+        return {file.name: self.path / file.name for file in self.manifest.layout.files}
+
     def read(self, segment: Segment, buffer: memoryview) -> None:
         """Does not hash, for callers that check what they make of the bytes."""
         self._read(segment.file, segment.offset, buffer)
@@ -32,6 +37,13 @@ class Folder:
         if digest(buffer) != self.manifest.hash_of(segment):
             raise BadDataError(f"{self.path / segment.file} is damaged.")
         return self.manifest.hash_of(segment)
+
+    def supply(self, segment_hash: bytes, buffer: memoryview) -> bool:
+        """Fill the buffer with the segment of that hash, if it is here and sound."""
+        with suppress(BadDataError, PermissionError):
+            if segment := self.manifest.find(segment_hash):
+                return bool(self.read_checked(segment, buffer))
+        return False
 
     def stamps(self) -> Stamps:
         """Changes with any write to the folder, at the cost of one `stat` for each file."""
@@ -52,7 +64,7 @@ class Folder:
         layout, stamps = self.manifest.layout, self.stamps()
         damaged = stamps.keys() ^ {file.name for file in layout.files}
         for file in layout.files:
-            if file.name in stamps and not self._framed(file, size=stamps[file.name][0]):
+            if file.name in stamps and not self._is_framed(file, size=stamps[file.name][0]):
                 damaged.add(file.name)
 
         def check(segment: Segment) -> None:
@@ -64,15 +76,26 @@ class Folder:
         for_each(layout.segments, check, on_progress)
         return sorted(damaged)
 
-    def _framed(self, file: File, size: int) -> bool:
-        if size != file.size:
-            return False
+    def check_header(self, file: File) -> None:
         found = bytearray(len(file.prefix))
+        self._read(file.name, 0, memoryview(found))
+        if found != file.prefix:
+            raise BadDataError(f"{self.path / file.name} is damaged.")
+
+    def sync(self) -> None:
+        """Make it outlast a power cut. A copy that the store can rebuild need not."""
+        names = [Path(file.name) for file in self.manifest.layout.files]
+        folders = sorted({folder for name in names for folder in name.parents})
+        for name in *names, *folders, Path(".."):
+            with suppress(FileNotFoundError):  # That is damage, which the next look finds.
+                files.sync(self.path / name)
+
+    def _is_framed(self, file: File, size: int) -> bool:
         try:
-            self._read(file.name, 0, memoryview(found))
+            self.check_header(file)
         except (BadDataError, PermissionError):
             return False
-        return found == file.prefix
+        return size == file.size
 
     def _read(self, name: str, offset: int, buffer: memoryview) -> None:
         try:

@@ -8,7 +8,7 @@ from pulsenet._checkpoint.folder import Folder
 from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
 from pulsenet._checkpoint.selection import main_snapshot, select
 from pulsenet._checkpoint.source import Source, open_all
-from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._errors import PulsenetError
 from pulsenet._format.manifest import Manifest
 
 log = logging.getLogger("pulsenet.store")
@@ -38,14 +38,11 @@ class Seed:
         self._folder = Folder(file.parents[name.count("/")], self.manifest)
         self.hashes = set(hashes)
 
-    def read(self, segment_hash: bytes, buffer: memoryview) -> bool:
+    def supply(self, segment_hash: bytes, buffer: memoryview) -> bool:
         """False if it lacks the segment, or has changed since it was hashed."""
-        if segment_hash in self.hashes and (segment := self.manifest.find(segment_hash)):
-            try:
-                return bool(self._folder.read_checked(segment, buffer))
-            except (BadDataError, PermissionError):
-                self.hashes.discard(segment_hash)
-        return False
+        if segment_hash in self.hashes and not self._folder.supply(segment_hash, buffer):
+            self.hashes.discard(segment_hash)
+        return segment_hash in self.hashes
 
 
 def _readable(files: Mapping[str, Path]) -> dict[str, Path]:

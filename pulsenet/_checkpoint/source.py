@@ -35,7 +35,8 @@ class Source:
         try:
             files.read_into(self._descriptors[segment.file], segment.offset, buffer)
         except BadDataError as error:
-            raise _changed(segment.file) from error
+            self.check_unchanged()
+            raise PulsenetError(f"{segment.file} cannot be read in full. {error}") from error
 
     def read_hashed(self, segment: Segment, buffer: memoryview) -> bytes:
         self.read(segment, buffer)

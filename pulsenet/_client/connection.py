@@ -83,7 +83,7 @@ class Client:
             ) from None
         if isinstance(reply, Failure):
             raise reply.error()
-        if isinstance(reply, control.Publication | control.Reached):
+        if isinstance(reply, control.Publication | control.Reached | control.Recovered):
             for note in reply.notes:
                 self.show_note(note)
         return reply

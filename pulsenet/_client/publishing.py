@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pulsenet._client.connection import Client
 from pulsenet._format import control
-from pulsenet._format.record import check_labels, check_step
+from pulsenet._format.record import Record, check_labels, check_step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class Published:
     patch_bytes: int  # All that a peer one version behind must fetch.
     seconds: float
     exact: bool
+    nonfinite: int  # Weights that became NaN or infinite.
 
 
 def publish(
@@ -38,7 +39,10 @@ def publish(
         with open_files() as files:
             request = control.Publish(list(files), step, labels)
             reply = client.ask(connection, request, control.Publication, None, [*files.values()])
-    record = reply.record
+    return published(reply.record, time.perf_counter() - began)
+
+
+def published(record: Record, seconds: float) -> Published:
     return Published(
         version=record.version,
         step=record.step,
@@ -47,6 +51,7 @@ def publish(
         total=record.total,
         dense_bytes=record.dense_bytes,
         patch_bytes=record.patch_bytes,
-        seconds=time.perf_counter() - began,
+        seconds=seconds,
         exact=record.exact,
+        nonfinite=record.nonfinite,
     )

@@ -65,15 +65,18 @@ class BlobFile:
             files.write_at(descriptor, self.blob.extent(chunk)[0], data)
 
     def bad_chunks(self) -> list[int]:
-        return [
-            chunk
-            for chunk in range(self.blob.chunks)
-            if not self._matches(chunk, self.read_at(*self.blob.extent(chunk)))
-        ]
+        return [chunk for chunk in range(self.blob.chunks) if not self._is_sound(chunk)]
 
     def verify(self) -> None:
         if self.bad_chunks():
             raise self._damage()
+
+    def _is_sound(self, chunk: int) -> bool:
+        try:
+            self.read_chunk(chunk)
+        except BadDataError:
+            return False
+        return True
 
     def _matches(self, chunk: int, data: bytes) -> bool:
         return digest(data) == nth_hash(self.hashes, chunk)

@@ -1,14 +1,23 @@
 """Exact reads and writes, and writes that survive a power cut."""
 
+import codecs
 import errno
 import os
 import resource
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from pulsenet._errors import BadDataError, PulsenetError, UsageError
+
+_ADVICE: dict[int | None, str] = {
+    errno.ENOSPC: "Free some space there.",
+    errno.EDQUOT: "Free some space there.",
+    errno.EROFS: "Check the disk, and mount it writable.",
+    errno.EIO: "Check the disk.",
+}
 
 
 def given_path(text: str | os.PathLike[str]) -> Path:
@@ -29,19 +38,49 @@ def opened(path: Path | str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Ite
 def read_into(descriptor: int, offset: int, buffer: memoryview) -> None:
     """Copies rather than maps: a mapped file that is truncated kills its reader."""
     while buffer:
-        count = os.preadv(descriptor, [buffer], offset)
+        try:
+            count = os.preadv(descriptor, [buffer], offset)
+        except OSError as error:
+            raise _as_damage(error) from None
         if not count:
             raise BadDataError("A file is shorter than it should be.")
         buffer, offset = buffer[count:], offset + count
 
 
 def read_at(descriptor: int, offset: int, size: int) -> bytes:
-    data = os.pread(descriptor, size, offset)
+    data = _read_up_to(descriptor, offset, size)
     if len(data) == size:
         return data
     rest = bytearray(size - len(data))
     read_into(descriptor, offset + len(data), memoryview(rest))
     return data + rest
+
+
+def read_file(path: Path, limit: int) -> bytes:
+    with opened(path) as descriptor:
+        return read_at(descriptor, 0, min(os.fstat(descriptor).st_size, limit))
+
+
+def read_text(path: Path, limit: int) -> str:
+    """Of a file that a person has saved, or a pipe. PowerShell saves output as UTF-16."""
+    with path.open("rb") as file:
+        data = file.read(limit)
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_wide else "utf-8", errors="replace")
+
+
+def _read_up_to(descriptor: int, offset: int, size: int) -> bytes:
+    try:
+        return os.pread(descriptor, size, offset)
+    except OSError as error:
+        raise _as_damage(error) from None
+
+
+def _as_damage(error: OSError) -> Exception:
+    """A bad sector, or a checksum that the file system rejects, is mended like a wrong byte."""
+    if error.errno in (errno.EIO, errno.EBADMSG, errno.EUCLEAN):
+        return BadDataError(f"A file cannot be read ({error.strerror}). Check the disk.")
+    return error
 
 
 def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
@@ -83,15 +122,39 @@ def remove_temporaries(folder: Path) -> None:
         path.unlink()
 
 
-def write_file(path: Path, data: bytes, *, durable: bool = True, mode: int = 0o644) -> None:
-    """Without `durable`, a power cut may leave it torn: only for what is checked when read."""
-    with temporary(path.parent) as unfinished:
+def write_file(
+    path: Path, data: bytes, *, durable: bool = True, mode: int = 0o644, via: Path | None = None
+) -> None:
+    """Without `durable`, a power cut may leave it torn: only for what is checked when read.
+
+    `via` is the folder of the temporary file, by default its own.
+    """
+    with temporary(via or path.parent) as unfinished:
         with opened(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as descriptor:
             write_at(descriptor, 0, data)
         if durable:
             commit(unfinished, path)
         else:
             unfinished.replace(path)
+
+
+def disk_use(path: Path) -> int:
+    """Of a file, or of all the files below a folder."""
+    try:
+        with os.scandir(path) as entries:
+            return sum(map(_disk_use, entries))
+    except NotADirectoryError:
+        return _disk_use(path)
+    except FileNotFoundError:
+        return 0
+
+
+def _disk_use(entry: os.DirEntry[str] | Path) -> int:
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except FileNotFoundError:
+        return 0
+    return disk_use(Path(entry)) if stat.S_ISDIR(status.st_mode) else 512 * status.st_blocks
 
 
 def allow_many_open_files() -> None:
@@ -112,6 +175,5 @@ def explained() -> Iterator[None]:
 
 def explain(error: OSError) -> PulsenetError:
     where = f": {error.filename}" if error.filename else ""
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    advice = "Free some space there." if is_full else "Check the path and its permissions."
+    advice = _ADVICE.get(error.errno, "Check the path and its permissions.")
     return PulsenetError(f"{error.strerror or error}{where}. {advice}")

@@ -5,6 +5,7 @@ The kernel keeps them, so a lease ends with its holder and outlasts a restart of
 
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -23,6 +24,24 @@ def is_held(folder: Path) -> bool:
     if (descriptor := claim(folder)) is not None:
         os.close(descriptor)
     return descriptor is None
+
+
+def holders(folder: Path) -> list[str]:
+    """The processes that hold a folder, unless they are in a container that cannot be seen."""
+    with suppress(OSError):
+        inode, locks = f":{folder.stat().st_ino}", Path("/proc/locks").read_text()
+        rows = (line.split() for line in locks.splitlines())
+        leases = (row for row in rows if row[1:4] == ["FLOCK", "ADVISORY", "READ"])
+        return sorted({_process(row[4]) for row in leases if row[5].endswith(inode)})
+    return []
+
+
+def _process(pid: str) -> str:
+    try:
+        name = Path("/proc", pid, "comm").read_text(errors="replace").strip()
+    except OSError:
+        return f"a child of pid {pid}, which has ended"
+    return f"{name} (pid {pid})"
 
 
 def _lock(folder: Path, kind: int) -> int | None:

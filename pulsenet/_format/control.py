@@ -65,6 +65,12 @@ class PeerStatus(Message, frozen=True):
     is_neighbour: bool
 
 
+class Hold(Message, frozen=True):
+    version: int
+    path: str
+    holders: list[str]
+
+
 class Status(Tagged, frozen=True):
     id: str
     name: str
@@ -86,6 +92,10 @@ class Status(Tagged, frozen=True):
     bytes_received: int
     repairs: int
     progress: Progress | None
+    trainer: str | None = None  # "running", "stopped" or "lost".
+    trainer_seen: float | None = None  # Unix seconds.
+    nonfinite: int = 0
+    held: tuple[Hold, ...] = ()
 
 
 class Invite(Tagged, frozen=True):
@@ -116,6 +126,19 @@ class Publish(Tagged, frozen=True):
 
 class Publication(Tagged, frozen=True):
     record: Record
+    notes: list[str]
+
+
+class Rollback(Tagged, frozen=True):
+    version: Count
+
+
+class Recover(Tagged, frozen=True):
+    pass
+
+
+class Recovered(Tagged, frozen=True):
+    record: Record | None  # Without weights to sign again, the next publish is the recovery.
     notes: list[str]
 
 
@@ -176,4 +199,5 @@ class Verified(Tagged, frozen=True):
     remaining: list[str]
 
 
-Request = GetStatus | Invite | Revoke | Publish | Wait | Locate | GetLog | Lookup | Verify
+TrainerRequest = Invite | Revoke | Publish | Rollback | Recover
+Request = TrainerRequest | GetStatus | Wait | Locate | GetLog | Lookup | Verify

@@ -33,10 +33,19 @@ class Record(messages.Message, frozen=True, kw_only=True):
     total: Count
     changed: Count
     exact: bool = True
+    nonfinite: Count = 0  # Weights that became NaN or infinite.
+    restores: Version | None = None  # The earlier version whose state this one takes again.
+    since: Count = 0  # The version of the last recovery, which may be this one.
+
+    @property
+    def is_recovery(self) -> bool:
+        return self.since == self.version
 
     def __post_init__(self) -> None:
         if self.manifest.size > limits.MANIFEST_BYTES:
             raise ValueError("its manifest is over the limit")
+        if self.since > self.version:
+            raise ValueError("its recovery lies ahead of it")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Domain(Enum):
     ADMISSION = b"pulsenet admission\0"
     REVOCATION = b"pulsenet revocation\0"
     MERGE = b"pulsenet merge\0"
+    HEARTBEAT = b"pulsenet heartbeat\0"
 
 
 def new_secret() -> bytes:

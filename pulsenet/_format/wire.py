@@ -127,9 +127,10 @@ class Wish(msgspec.Struct, frozen=True, array_like=True, order=True):
 
 
 class Wishes(Tagged, frozen=True):
-    """Wishes go up the tree, and those that the trainer cannot grant come back down."""
+    """Wishes go up the tree, and the trainer's answer to each comes back down."""
 
     made: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
+    accepted: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
     declined: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
 
 
@@ -141,7 +142,12 @@ class Revocations(Tagged, frozen=True):
     signed: Annotated[tuple[Revocation, ...], Meta(max_length=ENTRIES_PER_MESSAGE)]
 
 
-News = Report | Have | Place | Roster | Watch | Wishes | Contacts | Revocations
+class Pulse(Tagged, frozen=True):
+    heartbeat: Annotated[bytes, Meta(max_length=limits.STATEMENT_BYTES)]
+    age: Count = 0  # Seconds, as the nodes on its way have counted them.
+
+
+News = Report | Have | Place | Roster | Watch | Wishes | Contacts | Revocations | Pulse
 
 
 class GetRecords(Tagged, frozen=True):

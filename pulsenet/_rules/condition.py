@@ -7,6 +7,11 @@ from pulsenet._format.wire import State
 
 GRACE_SECONDS = 10  # News of a version may outrun its data, and that is no fault.
 
+_TRAINER_LOST = (
+    "The trainer has gone silent without stopping, so a newer version may exist. Check that it "
+    "runs, and that some member reaches it."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
@@ -18,6 +23,8 @@ class Facts:
     idle_seconds: float = 0  # Since it last found no way forward.
     neighbours: int = 0
     dial_error: str | None = None
+    is_trainer_lost: bool = False
+    last_linked: int | None = None  # The newest version whose descent has been checked.
 
 
 def condition(facts: Facts) -> tuple[State, str | None]:
@@ -30,10 +37,11 @@ def condition(facts: Facts) -> tuple[State, str | None]:
             alone or "Nothing is published yet. Run `pulsenet publish` on the trainer.",
         )
     if facts.version == facts.head and not facts.damaged:
-        return "current", alone
+        return "current", alone or (_TRAINER_LOST if facts.is_trainer_lost else None)
     if facts.idle_seconds >= GRACE_SECONDS:
         trouble = f"Version {facts.version} is damaged here. " if facts.damaged else ""
-        return "stuck", trouble + (alone or _not_offered(facts.head))
+        lack = _unlinked if facts.last_linked and facts.last_linked < facts.head else _not_offered
+        return "stuck", trouble + (alone or lack(facts.head))
     if facts.damaged:
         return "repairing", f"Version {facts.version} was damaged on disk, and is being rebuilt."
     return "syncing", alone
@@ -52,6 +60,13 @@ def _no_neighbour(dial_error: str | None) -> str:
     return (
         f"No other node is in touch{cause}. Check that the trainer runs and that its port is "
         "open, or give a member's address with --peer."
+    )
+
+
+def _unlinked(head: int) -> str:
+    return (
+        f"No node in touch has the records that lead from here to version {head}. Give the "
+        "trainer's address with --peer, or join again with an empty data folder."
     )
 
 

@@ -8,12 +8,12 @@ from pulsenet._rules.planner import PACKED_SHARE, Records, Supply
 
 
 def worth_carrying(
-    held_bytes: Mapping[int, int], target: Record, records: Records, supply: Supply
+    held_bytes: Mapping[int, int], target: Record, records: Records, supply: Supply, room: int
 ) -> list[int]:
     """Newest first. `held_bytes` has the plain size of the segments that are here, by version.
 
     Each must save more than its further patches cost, and all patches together, which stay on
-    disk until the join ends, must be smaller than the model.
+    disk until the join ends, must be smaller than the model. New ones must fit in `room`.
     """
     carried: list[int] = []
     stored = unpaid = 0
@@ -25,6 +25,8 @@ def worth_carrying(
         size = record.patch.stored_size if record and record.patch else None
         cost = size and supply.cost(Part(PATCH, version), size)
         if size is None or cost is None or (stored := stored + size) > target.dense_bytes:
+            break
+        if (room := room - cost) < 0:
             break
         unpaid += cost
     return carried

@@ -57,7 +57,7 @@ class Blobs:
         """Keep it as an unfinished download, so that only its bad chunks are fetched again."""
         with suppress(FileNotFoundError):
             damaged.replace(damaged.with_suffix(".part"))
-        self._on_loss(damaged)
+            self._on_loss(damaged)
 
     def temporary(self) -> AbstractContextManager[Path]:
         return files.temporary(self.folder)
@@ -82,12 +82,22 @@ class Blobs:
         path = self._path(version, blob.root).with_suffix(".part")
         for other in set(self.folder.glob(f"{version:012}-*.part")) - {path}:
             other.unlink(missing_ok=True)
-        return BlobFile.begin(path, blob, hashes)
+        try:
+            return BlobFile.begin(path, blob, hashes)
+        except BadDataError:  # It lies on a bad sector.
+            path.unlink()
+            return BlobFile.begin(path, blob, hashes)
 
     def keep(self, wanted: Callable[[int], bool]) -> None:
         for path in self.folder.iterdir():
             if (name := _NAME.fullmatch(path.name)) and not wanted(int(name["version"])):
                 path.unlink(missing_ok=True)
+
+    def size_up_to(self, version: int) -> int:
+        names = ((path, _NAME.fullmatch(path.name)) for path in self.folder.iterdir())
+        return sum(
+            files.disk_use(p) for p, name in names if name and int(name["version"]) <= version
+        )
 
     def _path(self, version: int, root: bytes) -> Path:
         return self.folder / f"{version:012}-{root.hex()}"

@@ -1,24 +1,25 @@
-"""The records that a node holds, one file for each. The head only ever moves to a descendant."""
+"""The records that a node holds. The head moves only to a descendant, or past a recovery."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from itertools import chain, takewhile
 from pathlib import Path
 
-from pulsenet._disk import files
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.record import Record, Signed, verify_record
+from pulsenet._store.records import RecordFiles
 
-_CACHED = 1024
+_CACHED = 128  # Enough for the patches that a node keeps.
 
 
 class ForkError(PulsenetError):
     def __init__(self, version: int) -> None:
         super().__init__(
             f"The chain has forked: two different histories lead to version {version}. "
-            "A trainer was restored from a backup, or two use one key. Keep one trainer, and start "
-            "each peer that is on the other history with an empty data folder and its ticket."
+            "A trainer was restored from a backup, or two use one key. Keep one trainer, and run "
+            "`pulsenet recover` on it."
         )
 
 
@@ -26,32 +27,30 @@ class Chain:
     """Safe to read from any thread while another writes."""
 
     def __init__(self, folder: Path, channel: bytes) -> None:
-        self.channel, self._folder = channel, folder
+        self.channel, self.files = channel, RecordFiles(folder)
         self._writing, self._caching = threading.Lock(), threading.Lock()
         self._cache: OrderedDict[int, Signed] = OrderedDict()
-        folder.mkdir(exist_ok=True)
-        files.remove_temporaries(folder)
-        self._versions = self._on_disk()
         # A damaged record still shows that its number is taken.
-        self.highest = max(self._versions, default=0)
-        self.head: Signed | None = None
-        newest_first = map(self.get, sorted(self._versions, reverse=True))
-        self.head = next(filter(None, newest_first), None)
+        self.highest = next(self.files.versions(), 0)
+        self.head = next(filter(None, map(self._read, self.files.versions())), None)
+        self._unbroken_from = self.head_version  # From here to the head, each is known to be held.
+        self._unreadable: set[int] = set()
 
     @property
     def head_version(self) -> int:
         return self.head.version if self.head else 0
 
     def get(self, version: int) -> Signed | None:
-        if (head := self.head) and head.version == version:  # No neighbour could fill this one in.
-            return head
+        head = self.head
+        if not head or version >= head.version:  # No neighbour could fill the head in.
+            return head if head and version == head.version else None
         with self._caching:
             signed = self._cache.get(version)
-        if signed is None and version in self._versions:
-            if signed := self._read(version):
-                self._remember(signed)
-            else:
-                self._versions.discard(version)
+        if signed is None and (signed := self._read(version)):
+            self._remember(signed)
+        elif signed is None and version >= self._unbroken_from:
+            self._unreadable.add(version)
+            self._unbroken_from = version + 1
         return signed
 
     def record(self, version: int) -> Record | None:
@@ -65,30 +64,41 @@ class Chain:
             yield signed.record
             signed = self.get(signed.version - 1)
 
+    def everything(self, version: int | None = None) -> Iterator[Record]:
+        """As `history`, and on past gaps and recoveries."""
+        versions = self.files.versions(self.head_version if version is None else version)
+        return filter(None, map(self.record, versions))
+
+    def can_judge(self, signed: Signed) -> bool:
+        """Whether `extend` can take or refuse a record without those between it and the head."""
+        head = self.head
+        is_next = not head or signed.version <= head.version + 1
+        return is_next or (head is not None and signed.record.since != head.record.since)
+
     def extend(self, records: Sequence[Signed]) -> None:
-        """Add records, oldest first. An empty chain starts from any."""
+        """Add records, oldest first. An empty chain starts from any, as after a recovery."""
         with self._writing:
             for signed in records:
-                if self.head and signed.version <= self.head.version:
-                    self.check_agrees(signed)
+                head = self.head
+                if head and signed.version <= head.version:
+                    self._check_agrees(signed, head)
                     continue
-                if self.head and not signed.follows(self.head):
+                starts_afresh = not head or signed.record.since > head.version
+                if head and not (starts_afresh or signed.follows(head)):
                     raise ForkError(signed.version)
                 self._write(signed, durable=True)
                 self.head, self.highest = signed, max(self.highest, signed.version)
-                self._forget(signed.version - limits.RECORDS_KEPT)
-
-    def check_agrees(self, signed: Signed) -> None:
-        held = self.get(signed.version)
-        if held and held.id != signed.id:
-            raise ForkError(signed.version)
+                if starts_afresh:
+                    self._unbroken_from = signed.version
 
     def newest_gap(self) -> int | None:
         """The newest version below the head whose record is wanted and not held."""
-        wanted = self._wanted()
-        if len(self._versions) >= len(wanted):
-            return None
-        return next((version for version in wanted if version not in self._versions), None)
+        wanted, gap = self._wanted(), self._unbroken_from - 1
+        held = self.files.versions(gap)
+        while gap in wanted and next(held, None) == gap and gap not in self._unreadable:
+            gap -= 1
+        self._unbroken_from = gap + 1
+        return gap if gap in wanted else None
 
     def fill_in(self, records: Sequence[Signed]) -> None:
         """Add ancestors of records that are held, given oldest first."""
@@ -99,36 +109,49 @@ class Chain:
                 if is_wanted and child and child.follows(signed):
                     self._write(signed, durable=False)
 
-    def damaged(self) -> list[int]:
-        """Read every record again, and write back those of the damaged that are still in memory."""
-        with self._writing:
-            found = [v for v in sorted(self._on_disk() | self._versions) if not self._read(v)]
-            for version in found:
-                if signed := self.get(version):
-                    self._write(signed, durable=True)
-                elif version in self._wanted():  # Now a gap, which a neighbour fills in.
-                    self._path(version).unlink(missing_ok=True)
-            return found
+    def expected(self) -> Iterator[int]:
+        """The versions that have a file, or had one, newest first."""
+        head, first = self.head_version, max(self._unbroken_from, self._wanted().stop + 1)
+        above = takewhile(lambda version: version > head, self.files.versions())
+        return chain(above, range(head, first - 1, -1), self.files.versions(first - 1))
 
-    def _on_disk(self) -> set[int]:
-        return {int(path.name) for path in self._folder.iterdir() if path.name.isdecimal()}
+    def mend(self, version: int) -> bool:
+        """Say whether a record's file was damaged. If it is still in memory, write it back."""
+        with self._writing:
+            if self._read(version):
+                return False
+            if signed := self.get(version):
+                self._write(signed, durable=True)
+            elif version < self.head_version:  # Now a gap, which a neighbour fills in.
+                self.files.remove(version)
+            return True
+
+    def damaged(self) -> list[int]:
+        return sorted(filter(self.mend, self.expected()))
+
+    def _check_agrees(self, signed: Signed, head: Signed) -> None:
+        """What came before the last recovery no longer matters."""
+        if signed.version >= head.record.since:
+            held = self.get(signed.version)
+            if signed.record.since != head.record.since or (held and held.id != signed.id):
+                raise ForkError(signed.version)
 
     def _wanted(self) -> range:
-        """The versions whose records are kept, newest first."""
+        """The versions whose records are fetched if they are missing, newest first."""
         head = self.head_version
-        return range(head, max(head - limits.RECORDS_KEPT, 0), -1)
+        since = self.head.record.since if self.head else 0
+        return range(head, max(head - limits.RECORDS_KEPT, since - 1, 0), -1)
 
     def _read(self, version: int) -> Signed | None:
         try:
-            with self._path(version).open("rb") as file:
-                signed = verify_record(self.channel, file.read(limits.RECORD_BYTES + 1))
+            signed = verify_record(self.channel, self.files.read(version))
         except (BadDataError, FileNotFoundError):
             return None
         return signed if signed.version == version else None
 
     def _write(self, signed: Signed, *, durable: bool) -> None:
-        files.write_file(self._path(signed.version), signed.encoded, durable=durable)
-        self._versions.add(signed.version)
+        self.files.write(signed.version, signed.encoded, durable=durable)
+        self._unreadable.discard(signed.version)
         self._remember(signed)
 
     def _remember(self, signed: Signed) -> None:
@@ -136,11 +159,3 @@ class Chain:
             self._cache[signed.version] = signed
             if len(self._cache) > _CACHED:
                 self._cache.popitem(last=False)
-
-    def _forget(self, version: int) -> None:
-        if version in self._versions:
-            self._versions.discard(version)
-            self._path(version).unlink(missing_ok=True)
-
-    def _path(self, version: int) -> Path:
-        return self._folder / f"{version:012}"

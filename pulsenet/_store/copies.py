@@ -15,6 +15,7 @@ from pathlib import Path
 from pulsenet._checkpoint.draft import Draft
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._disk import files, lease
+from pulsenet._format.control import Hold
 from pulsenet._format.layout import Layout
 from pulsenet._format.record import Record
 from pulsenet._store import reuse
@@ -40,12 +41,12 @@ class Copies:
     @property
     def linked_version(self) -> int:
         linked = linked_copy(self.folder)
-        return _version(linked) if linked else 0
+        return version_of(linked) if linked else 0
 
     def newest(self, version: int) -> Path | None:
         """The copy of a version that was last in use, if any is left."""
         linked = linked_copy(self.folder)
-        found = [path for path in self._copies() if _version(path) == version]
+        found = [path for path in self.paths() if version_of(path) == version]
         return linked if linked in found else next(iter(found), None)
 
     def draft(self, layout: Layout, sparing: Path | None) -> Draft:
@@ -77,22 +78,36 @@ class Copies:
         if copy is None:
             (self.folder / CURRENT).unlink(missing_ok=True)
             return
+        if linked_copy(self.folder) == copy:
+            return
         with files.temporary(self.folder) as link:
             link.symlink_to(copy.name)
             link.replace(self.folder / CURRENT)
 
-    def sweep(self, sparing: Path | None) -> None:
-        """Remove the retired copies that nobody holds, but for the newest."""
-        for copy in [each for each in self._retired(sparing) if not lease.is_held(each)][1:]:
+    def sweep(self, sparing: Path | None, spares: int = 1) -> None:
+        """Remove the retired copies that nobody holds, but for the newest `spares`."""
+        for copy in self.retired(sparing)[1][spares:]:
             with self._taken(copy):
                 pass
 
-    def _copies(self) -> list[Path]:
+    def retired(self, sparing: Path | None) -> tuple[list[Path], list[Path]]:
+        """Those that are held, and those that are not."""
+        held = {copy: lease.is_held(copy) for copy in self._retired(sparing)}
+        return [copy for copy in held if held[copy]], [copy for copy in held if not held[copy]]
+
+    def holds(self) -> tuple[Hold, ...]:
+        with suppress(OSError):
+            found = ((copy, lease.holders(copy)) for copy in self.paths())
+            return tuple(Hold(version_of(copy), str(copy), by) for copy, by in found if by)
+        return ()
+
+    def paths(self) -> list[Path]:
+        """Of all copies, newest first."""
         found = (path for path in self.folder.iterdir() if _COPY.fullmatch(path.name))
-        return sorted(found, key=lambda path: (_version(path), path), reverse=True)
+        return sorted(found, key=lambda path: (version_of(path), path), reverse=True)
 
     def _retired(self, sparing: Path | None) -> list[Path]:
-        return [path for path in self._copies() if path != sparing]
+        return [path for path in self.paths() if path != sparing]
 
     @contextmanager
     def _taken(self, copy: Path) -> Iterator[Path | None]:
@@ -121,7 +136,7 @@ class Copies:
                     new.unlink()
 
 
-def _version(copy: Path) -> int:
+def version_of(copy: Path) -> int:
     return int(copy.name[1:].partition("-")[0])
 
 

@@ -41,8 +41,7 @@ class Revocations:
         found = []
         for path in self._folder.iterdir():
             try:
-                with path.open("rb") as file:
-                    encoded = file.read(limits.STATEMENT_BYTES)
+                encoded = files.read_file(path, limits.STATEMENT_BYTES)
                 verify_revocation(channel, encoded)
                 found.append(encoded)
             except (BadDataError, NewerFormatError, IsADirectoryError):

@@ -1,9 +1,11 @@
 """A node's data folder: who the node is, where it had got to, and that only one node uses it."""
 
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from pulsenet._disk import files, lease
@@ -15,6 +17,7 @@ from pulsenet._format.wire import Contact
 from pulsenet._store.copies import CURRENT, linked_copy
 
 _IDENTITY, _POSITION, _CONTACTS = "identity", "position", "contacts"
+_UNRECOVERED = "unrecovered"
 
 
 class Identity(messages.Message, frozen=True):
@@ -25,8 +28,11 @@ class Identity(messages.Message, frozen=True):
     channel_secret: signing.Key | None = None  # Only the publisher has it.
 
 
-class _Position(messages.Message, frozen=True):
+class Position(messages.Message, frozen=True):
+    """The last version handed out. It outlives a weights folder on tmpfs."""
+
     version: messages.Count
+    boot: str = ""
 
 
 class Known(messages.Message, frozen=True):
@@ -36,6 +42,10 @@ class Known(messages.Message, frozen=True):
 
 class _Contacts(messages.Message, frozen=True):
     members: tuple[Known, ...]
+
+
+class _LostKeysError(PulsenetError):
+    pass
 
 
 def default_name() -> str:
@@ -83,8 +93,10 @@ def check_weights_folder(weights: Path, data: Path) -> None:
     check_free(weights, "weights")
 
 
-def trainer_identity(folder: Path) -> Identity:
-    """The stored identity, or a new channel. Writes nothing."""
+def trainer_identity(folder: Path, from_key_file: Identity | None = None) -> Identity:
+    """The stored identity, or the key file's, or a new channel. Writes nothing."""
+    if from_key_file and not has_identity(folder):
+        return from_key_file
     identity = _read_identity(folder)
     if identity is None:
         secret = signing.new_secret()
@@ -94,6 +106,11 @@ def trainer_identity(folder: Path) -> Identity:
         raise PulsenetError(
             f"{folder} belongs to a peer, which cannot publish. "
             "Start it with `pulsenet join`, or give the trainer another --data-dir."
+        )
+    if from_key_file and from_key_file.channel_secret != identity.channel_secret:
+        raise PulsenetError(
+            f"The key file is for another channel than the one in {folder}. "
+            "Give that channel's key file, or a new --data-dir."
         )
     return identity
 
@@ -123,29 +140,36 @@ def peer_identity(folder: Path, ticket: Ticket | None) -> Identity:
 
 def save_identity(folder: Path, identity: Identity) -> None:
     files.remove_temporaries(folder)
-    if _read_identity(folder) != identity:
+    if not has_identity(folder) or _read_identity(folder) != identity:
         files.write_file(folder / _IDENTITY, messages.encode(identity), mode=0o600)
         files.sync(folder.parent)
+
+
+def has_identity(folder: Path) -> bool:
+    try:
+        return _read_identity(folder) is not None
+    except _LostKeysError:
+        return False
 
 
 def _read_identity(folder: Path) -> Identity | None:
     path = folder / _IDENTITY
     try:
         identity = messages.decode(path.read_bytes(), Identity, str(path))
-        if _keys_agree(identity):
+        if keys_agree(identity):
             return identity
     except FileNotFoundError:
         if not (folder / "store" / "records").exists():
             return None
     except BadDataError:
         pass
-    raise PulsenetError(
-        f"{path}, which holds this node's keys, is damaged or gone. "
-        "Restore it from a backup, or start again with another --data-dir."
+    raise _LostKeysError(
+        f"{path}, which holds this node's keys, is damaged or gone. Restore it from a backup, "
+        "give a trainer its --key-file, or start again with another --data-dir."
     )
 
 
-def _keys_agree(identity: Identity) -> bool:
+def keys_agree(identity: Identity) -> bool:
     """A damaged key is still a key, and with it a trainer would invite hosts to another channel."""
     member, secret = identity.ticket.membership, identity.channel_secret
     invited = invitation.verify_invitation(member.channel, member.invitation)
@@ -153,16 +177,38 @@ def _keys_agree(identity: Identity) -> bool:
     return owns_channel and signing.public_key(member.secret) == invited.key
 
 
-def read_position(folder: Path) -> int:
-    """The last version handed out, or 0. It outlives a weights folder on tmpfs."""
+@cache
+def boot_id() -> str:
+    """Differs after anything that can lose unsynced writes."""
     try:
-        return messages.decode((folder / _POSITION).read_bytes(), _Position, "A position").version
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return secrets.token_hex()
+
+
+def read_position(folder: Path) -> Position:
+    try:
+        return messages.decode(files.read_file(folder / _POSITION, 1024), Position, "A position")
     except (FileNotFoundError, BadDataError):
-        return 0
+        return Position(0)
 
 
 def save_position(folder: Path, version: int) -> None:
-    files.write_file(folder / _POSITION, messages.encode(_Position(version)))
+    files.write_file(folder / _POSITION, messages.encode(Position(version, boot_id())))
+
+
+def is_unrecovered(folder: Path) -> bool:
+    """Whether the channel's key may have signed versions that this trainer does not know of."""
+    return (folder / _UNRECOVERED).exists()
+
+
+def mark_unrecovered(folder: Path) -> None:
+    files.write_file(folder / _UNRECOVERED, b"")
+
+
+def mark_recovered(folder: Path) -> None:
+    (folder / _UNRECOVERED).unlink(missing_ok=True)
+    files.sync(folder)
 
 
 def read_contacts(folder: Path) -> tuple[Known, ...]:

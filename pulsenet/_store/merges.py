@@ -25,8 +25,7 @@ class Merges:
         self._signed: dict[int, SignedMerge] = {}
         for path in folder.glob(f"*{_SUFFIX}"):
             try:
-                with path.open("rb") as file:
-                    signed = verify_merge(channel, file.read(limits.STATEMENT_BYTES))
+                signed = verify_merge(channel, files.read_file(path, limits.STATEMENT_BYTES))
                 self._signed[signed.merge.base] = signed
             except (BadDataError, NewerFormatError):
                 path.unlink()

@@ -7,11 +7,10 @@ from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._checkpoint.replay import Replay
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import BadDataError
-from pulsenet._format.holdings import holdings_of
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.merge import BASE_VERSION, Merge, sign_merge
-from pulsenet._rules.planner import Supply, plan
-from pulsenet._store.replica import Copy
+from pulsenet._store.replica import Copy, Replica
+from pulsenet._store.space import NoRoomError
 from pulsenet._store.store import Store
 
 
@@ -29,15 +28,15 @@ class _Unhashed:
         return None
 
 
-def merge(store: Store, secret: bytes, base: int, copy: Copy, on_progress: OnProgress) -> None:
+def merge(replica: Replica, secret: bytes, base: int, copy: Copy, on_progress: OnProgress) -> None:
     """Raises `BadDataError` or `OSError` if what it needs is damaged, or is collected meanwhile.
 
     It may run beside a publish, since the files of a copy are not reused while they are open.
     """
-    replay, record = _rebuild(store, base), copy.record
+    store, record = replica.store, copy.record
+    replay = _rebuild(store, base)
     start = replay.start if base == BASE_VERSION else None
-    paths = {file.name: copy.folder.path / file.name for file in copy.folder.manifest.layout.files}
-    with open_all(paths) as descriptors, store.merges.blobs.temporary() as path:
+    with open_all(copy.folder.files) as descriptors, store.merges.blobs.temporary() as path:
         made = write_patch(
             start or _Unhashed(replay.state, replay.layout),
             replay.make,
@@ -49,6 +48,8 @@ def merge(store: Store, secret: bytes, base: int, copy: Copy, on_progress: OnPro
         )
         if made.manifest.state != record.state:
             raise BadDataError(f"The copy of version {record.version} is damaged.")
+        if replica.room(record.dense_bytes).within_limit < 0:
+            raise NoRoomError("It does not fit in the disk limit. Raise --max-disk.")
         statement = Merge(
             base=base,
             base_state=replay.state,
@@ -58,14 +59,13 @@ def merge(store: Store, secret: bytes, base: int, copy: Copy, on_progress: OnPro
         )
         store.merges.expect(sign_merge(secret, statement))
         store.merges.blobs.add(base, made.patch, path)
-    store.collect_merges(record)
+    store.collect_merges(record.dense_bytes)
 
 
 def _rebuild(store: Store, version: int) -> Replay:
     if version == BASE_VERSION and (manifest := store.anchor(version)):  # Its record may be gone.
         return Replay(manifest, store.segment_reader(manifest), [])
-    own = holdings_of([], store.anchors.roots(), store.patches.roots())
-    route = plan(store.chain.record, version, version, Supply(own))
+    route = store.route_to(version)
     if route and (manifest := store.anchor(route.start.version)):
         patches = [patch for step in route.steps if (patch := store.patch(step))]
         if len(patches) == len(route.steps):

@@ -1,27 +1,34 @@
 """Make a checkpoint the next version: store it, rebuild it as a peer would, and only then sign."""
 
 import time
+from collections import Counter
 from typing import NamedTuple
 
+from pulsenet._checkpoint import nonfinite
 from pulsenet._checkpoint.diff import write_patch
-from pulsenet._checkpoint.parallel import OnProgress
-from pulsenet._checkpoint.replay import Replay
+from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
+from pulsenet._checkpoint.replay import Read, Replay
 from pulsenet._checkpoint.source import Source
 from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import PulsenetError
 from pulsenet._format.blob import Blob
+from pulsenet._format.layout import Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record, Signed, sign_record
 from pulsenet._rules.anchoring import should_flag
+from pulsenet._rules.budget import anchor_bytes
+from pulsenet._store import housekeeping
 from pulsenet._store.replica import Copy, Replica
-from pulsenet._store.store import Store
+from pulsenet._wording import listed
 
 
 class Offer(NamedTuple):
     source: Source
     step: int | None
     labels: dict[str, str]
+    restores: Record | None = None
+    must_be_finite: bool = False
 
 
 class _Stored(NamedTuple):
@@ -30,30 +37,36 @@ class _Stored(NamedTuple):
     patch: Blob | None
     patch_bytes: int
     changed: int
+    nonfinite: Counter[str]
 
 
 def publish(
-    replica: Replica, secret: bytes, offer: Offer, anchor_every: int | None, on_progress: OnProgress
+    replica: Replica,
+    secret: bytes,
+    offer: Offer,
+    anchor_every: int | None,
+    on_progress: OnProgress,
+    recovery: int | None = None,
 ) -> Signed:
-    """Raises `BadDataError` if the base proves damaged. Nothing is signed then."""
+    """`recovery` is the version to take in place of the next, as the start of a new history.
+
+    Raises `BadDataError` if the base proves damaged. Nothing is signed then.
+    """
     store, chain, base = replica.store, replica.store.chain, replica.current
-    head, layout = chain.head, offer.source.layout
-    if chain.head_version < (taken := max(chain.highest, replica.position)):
-        raise PulsenetError(
-            f"The record of version {taken} is damaged here, and its number must not be used "
-            "again. Start a peer that has it, so that it is fetched back."
-        )
-    version = taken + 1
+    parent, layout = None if recovery else chain.head, offer.source.layout
+    version = recovery or chain.head_version + 1
     try:
-        if base and base.record.version == taken:
-            stored = _store_patch(store, version, base, offer.source, _half(on_progress, 0))
+        if base and parent and base.record.version == parent.version:
+            stored = _store_patch(replica, version, base, offer.source, _half(on_progress, 0))
         else:
-            stored = _store_whole(store, version, offer.source, _half(on_progress, 0))
+            stored = _store_whole(replica, version, offer.source, _half(on_progress, 0))
+        _check(offer, stored)
+        is_unchanged = base is not None and base.record.state == stored.manifest.state
         flagged = should_flag(chain.history(), stored.patch_bytes, layout.dense_bytes, anchor_every)
         record = Record(
             channel=chain.channel,
             version=version,
-            parent=head.id if head else None,
+            parent=parent.id if parent else None,
             time=max(time.time_ns() // 1_000_000, 0),
             step=offer.step,
             labels=offer.labels,
@@ -64,7 +77,10 @@ def publish(
             dense_bytes=layout.dense_bytes,
             patch_bytes=stored.patch_bytes,
             total=layout.weights,
-            changed=stored.changed,
+            changed=0 if is_unchanged else stored.changed,
+            nonfinite=0 if is_unchanged else stored.nonfinite.total(),
+            restores=offer.restores.version if offer.restores else None,
+            since=parent.record.since if parent else recovery or 0,
         )
         draft = replica.draft(layout)
         try:
@@ -72,6 +88,8 @@ def publish(
             folder = replica.copies.settle(draft, record)
         finally:
             replica.copies.abandon(draft)
+        if not stored.patch and version not in store.whole_anchors():
+            folder.sync()  # Nothing else holds these weights.
         signed = sign_record(secret, record)
         chain.extend([signed])
     except BaseException:
@@ -81,24 +99,65 @@ def publish(
     return signed
 
 
+def _check(offer: Offer, stored: _Stored) -> None:
+    if offer.restores and offer.restores.state != stored.manifest.state:
+        raise PulsenetError(
+            f"The copy of version {offer.restores.version} was damaged on disk. Try again."
+        )
+    if offer.must_be_finite and stored.nonfinite:
+        raise PulsenetError(
+            f"{stored.nonfinite.total():,} weights have become NaN or infinite, in "
+            f"{listed(stored.nonfinite, most=5)}, so nothing is published. Resume from an earlier "
+            "checkpoint, or start the node without --refuse-nonfinite."
+        )
+
+
 def _store_patch(
-    store: Store, version: int, base: Copy, source: Source, on_progress: OnProgress
+    replica: Replica, version: int, base: Copy, source: Source, on_progress: OnProgress
 ) -> _Stored:
-    folder = base.folder
-    with store.patches.temporary() as path:
+    folder, patches = base.folder, replica.store.patches
+    likely = base.record.patch_bytes if base.record.patch else 0
+    housekeeping.make_room(replica, likely, source.layout.dense_bytes)
+    with patches.temporary() as path:
         made = write_patch(folder.manifest, folder.read_checked, source, path, on_progress)
-        file = BlobFile(store.patches.add(version, made.patch, path))
+        file = BlobFile(patches.add(version, made.patch, path))
+    housekeeping.require_room(replica, 0, source.layout.dense_bytes)
     replay = Replay(folder.manifest, folder.read, [Patch(file.read_at, file.blob.size)])
-    return _Stored(made.manifest, replay, made.patch, made.patch.stored_size, made.changed)
+    size = made.patch.stored_size
+    return _Stored(made.manifest, replay, made.patch, size, made.changed, made.nonfinite)
 
 
-def _store_whole(store: Store, version: int, source: Source, on_progress: OnProgress) -> _Stored:
-    manifest, packed_bytes = store.pack(source.layout, source.read_hashed, on_progress)
-    source.check_unchanged()
-    store.add_anchor(version, manifest)
-    replay = Replay(manifest, store.segment_reader(manifest), [])
+def _store_whole(
+    replica: Replica, version: int, source: Source, on_progress: OnProgress
+) -> _Stored:
+    store, layout, bad = replica.store, source.layout, dict[Segment, int]()
+
+    def read_hashed(segment: Segment, buffer: memoryview) -> bytes:
+        segment_hash = source.read_hashed(segment, buffer)
+        if count := nonfinite.count_new(segment.dtype, buffer):
+            bad[segment] = count
+        return segment_hash
+
+    housekeeping.require_room(replica, 0, layout.dense_bytes)
+    read: Read
+    if housekeeping.make_room_for_anchor(replica, layout):
+        manifest, packed_bytes = store.pack(layout, read_hashed, on_progress)
+        source.check_unchanged()
+        store.add_anchor(version, manifest)
+        read = store.segment_reader(manifest)
+    else:
+        hashes: list[bytes] = []
+        for_each(
+            layout.segments, lambda s: read_hashed(s, scratch(s.size)), on_progress, hashes.append
+        )
+        source.check_unchanged()
+        manifest, packed_bytes = Manifest(layout, b"".join(hashes)), anchor_bytes(layout)
+        read = source.read
+    by_tensor = Counter[str]()
+    for segment, count in bad.items():
+        by_tensor[segment.tensor.name if segment.tensor else segment.file] += count
     fetched = packed_bytes + len(manifest.encode())
-    return _Stored(manifest, replay, None, fetched, source.layout.weights)
+    return _Stored(manifest, Replay(manifest, read, []), None, fetched, layout.weights, by_tensor)
 
 
 def _half(on_progress: OnProgress, which: int) -> OnProgress:

@@ -4,6 +4,8 @@ One caller at a time may change it. Any thread may read its attributes meanwhile
 """
 
 import logging
+from collections.abc import Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +14,16 @@ import msgspec
 from pulsenet._checkpoint.draft import Draft
 from pulsenet._checkpoint.folder import Folder, Stamps
 from pulsenet._checkpoint.parallel import OnProgress
-from pulsenet._errors import BadDataError
-from pulsenet._format.holdings import Holdings, holdings_of
+from pulsenet._checkpoint.seed import Seed
+from pulsenet._errors import PulsenetError
+from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, holdings_of
 from pulsenet._format.layout import Layout
 from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
-from pulsenet._rules.anchoring import ANCHORS_KEPT, needs_anchor, offered
+from pulsenet._rules.anchoring import offered
 from pulsenet._store import home
 from pulsenet._store.copies import Copies, linked_copy
+from pulsenet._store.space import Room, measure
 from pulsenet._store.store import Store
 
 log = logging.getLogger("pulsenet.store")
@@ -35,23 +39,31 @@ class Copy:
 
 class Replica:
     def __init__(
-        self, data_dir: Path, weights_dir: Path, channel: bytes, keeps_base: bool = False
+        self,
+        data_dir: Path,
+        weights_dir: Path,
+        channel: bytes,
+        keeps_base: bool = False,
+        max_disk: int | None = None,
     ) -> None:
         """With `keeps_base`, version 1's anchor stays for good, to make merged patches from."""
-        self._data_dir, self._kept_for_good = data_dir, {BASE_VERSION} if keeps_base else set()
-        self.in_demand = frozenset[
-            int
-        ]()  # Versions that neighbours are downloading. Set at any time.
+        self._data_dir, self._max_disk = data_dir, max_disk
+        self.kept_for_good = {BASE_VERSION} if keeps_base else set()
+        self.in_demand: Set[int] = set()  # What neighbours are downloading. Set it at any time.
         self.store = Store(data_dir / "store", channel)
         self.copies = Copies(weights_dir)
         # If the position is lost, the link still shows how far the node had got.
         linked = min(self.copies.linked_version, self.store.chain.highest)
-        self.position = home.read_position(data_dir) or linked
+        position = home.read_position(data_dir)
+        self.position = position.version or linked
+        if position.version > linked or position.boot != home.boot_id():
+            self.copies.point_at(None)  # It is stale, or a power cut may have torn the copy.
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.
         self._stock = Holdings()
         self._resumed = False
         self._doubted: Copy | None = None
-        self._tidied: tuple[Path, int] | None = None
+        self.tidied: tuple[Path, int] | None = None  # The copy, and the store's losses by then.
+        self._collected: list[Part] = []  # What the store had after it was last collected.
         self._replaced = 0
 
     @property
@@ -69,7 +81,7 @@ class Replica:
 
     @property
     def is_tidy(self) -> bool:
-        return not self.current or self._tidied == (self.current.folder.path, self.store.losses)
+        return not self.current or self.tidied == (self.current.folder.path, self.store.losses)
 
     @property
     def is_doubted(self) -> bool:
@@ -77,17 +89,23 @@ class Replica:
 
     def doubt(self, copy: Copy | None = None) -> None:
         """Have the next `inspect` hash the copy in use, unless that is no longer `copy`."""
-        self._doubted = copy or self.copy
+        if copy is None or copy is self.copy:
+            self._doubted = copy or self.copy
 
     def inspect(self, on_progress: OnProgress) -> None:
         """Hash the copy if it may have changed, and withdraw it if it has."""
         self.store.restore_folders()
+        self.copies.folder.mkdir(parents=True, exist_ok=True)
         if not self._resumed:
             self._resume(on_progress)
         elif (copy := self.copy) and (self.is_doubted or copy.stamps != copy.folder.stamps()):
             self._check(copy.record, copy.folder, on_progress)
         elif self.current and linked_copy(self.copies.folder) != self.current.folder.path:
             self.copies.point_at(self.current.folder.path)
+
+    def room(self, dense: int) -> Room:
+        in_use = self.copy.folder.path if self.copy else None
+        return measure(self.store, self.copies, in_use, dense, self._max_disk)
 
     def draft(self, layout: Layout) -> Draft:
         return self.copies.draft(layout, self.copy.folder.path if self.copy else None)
@@ -96,37 +114,36 @@ class Replica:
         """Hand out a verified folder from now on."""
         stamps = folder.stamps()
         self.store.keep_manifest(record, folder.manifest)
+        if not self.store.route_to(record.version):
+            folder.sync()
         home.save_position(self._data_dir, record.version)
         self.position = record.version
         self.copies.point_at(folder.path)
         self._replaced += bool(self.copy and self.copy.damaged_files)
-        self.copy = Copy(record, folder, stamps)
+        self.copy, self._resumed = Copy(record, folder, stamps), True
         self.take_stock()
 
-    def tidy(self, on_progress: OnProgress) -> None:
-        """Make sure that the store can rebuild the current version, then drop what is spare."""
+    def note_collected(self) -> None:
+        self._collected = self._parts()
+        self.take_stock()
+
+    def lost(self) -> list[Part]:
+        """The patches and anchors that have gone since the last collection."""
+        held = set(self._parts())
+        return [part for part in self._collected if part not in held]
+
+    def audit(self) -> None:
+        """Notice what has been deleted, which no read of what is there can."""
         if not (current := self.current):
             return
-        store, record, folder = self.store, current.record, current.folder
-        losses = store.losses
-        history = store.chain.history(record.version)
-        if needs_anchor(history, store.whole_anchors(), store.patches.roots().keys()):
-            try:
-                store.pack(folder.manifest.layout, folder.read_checked, on_progress)
-            except BadDataError:
-                self.doubt()
-                return
-            except OSError:
-                store.collect(record, 1, set())  # Make room for the next try.
-                self.take_stock()
-                raise
-            store.add_anchor(record.version, folder.manifest, record.manifest.chunk_size)
-        store.keep_manifest(record, folder.manifest)
-        others = {*offered(store.whole_anchors(), self.in_demand), *self._kept_for_good}
-        store.collect(record, ANCHORS_KEPT, others)
-        self.copies.sweep(folder.path)
+        if not self.store.manifests.open(self.position, current.record.manifest.root):
+            self.store.note_loss(f"The manifest of version {self.position}")
+        if self.is_tidy and (lost := self.lost()):
+            kind = "patch" if lost[0].kind == PATCH else "anchor"
+            self.store.note_loss(f"The {kind} of version {lost[0].version}")
+        if home.read_position(self._data_dir).version != self.position:
+            home.save_position(self._data_dir, self.position)
         self.take_stock()
-        self._tidied = folder.path, losses
 
     def take_stock(self) -> None:
         copies = [self.current.record.version] if self.current else []
@@ -138,7 +155,7 @@ class Replica:
         """Hash everything on disk again, and name what is damaged."""
         found = self.store.damage(self.holdings, on_progress)
         if found:
-            self._tidied = None
+            self.tidied = None
         self.doubt()
         self.inspect(on_progress)
         self.take_stock()
@@ -148,14 +165,34 @@ class Replica:
             found.append(f"the working copy of version {self.position}")
         return found
 
+    def _parts(self) -> list[Part]:
+        patches = [Part(PATCH, version) for version in sorted(self.store.patches.roots())]
+        return patches + [Part(SEGMENTS, version) for version in sorted(self.store.whole_anchors())]
+
     def _resume(self, on_progress: OnProgress) -> None:
+        """Until the position's record is here, which a neighbour may have to bring back."""
         self.take_stock()
-        signed, path = self.store.chain.get(self.position), self.copies.newest(self.position)
-        if signed and path and (manifest := self.store.manifest(signed.record)):
-            self._check(signed.record, Folder(path, manifest), on_progress)
+        chain = self.store.chain
+        head, record = chain.record(chain.head_version), chain.record(self.position)
+        # A crash may have come between a version's record and the switch to it.
+        ahead = head and head.version > self.position and self._stored_copy(head, on_progress)
+        if head and ahead and not ahead.damaged_files(on_progress):
+            self.switch(head, ahead)
+        elif record and (folder := self._stored_copy(record, on_progress)):
+            self._check(record, folder, on_progress)
         else:
             self.copies.point_at(None)
-        self._resumed = True
+        self._resumed |= record is not None or not self.position
+
+    def _stored_copy(self, record: Record, on_progress: OnProgress) -> Folder | None:
+        if not (path := self.copies.newest(record.version)):
+            return None
+        if manifest := self.store.manifest(record):
+            return Folder(path, manifest)
+        with suppress(PulsenetError):  # A sound copy gives its own manifest.
+            if (manifest := Seed(path, on_progress).manifest).state == record.state:
+                return Folder(path, manifest)
+        return None
 
     def _check(self, record: Record, folder: Folder, on_progress: OnProgress) -> None:
         self._doubted, stamps = None, folder.stamps()

@@ -29,12 +29,22 @@ def unpack(payload: bytes, segment_hash: bytes, buffer: memoryview) -> None:
 class Segments:
     def __init__(self, folder: Path, on_loss: Callable[[Path], None]) -> None:
         self._folder, self._on_loss = folder, on_loss
+        self._edits, self._measured = 0, (-1, 0)
         folder.mkdir(exist_ok=True)
         files.remove_temporaries(folder)
 
     def hashes(self) -> set[bytes]:
         with os.scandir(self._folder) as entries:
             return {bytes.fromhex(each.name) for each in entries if _NAME.fullmatch(each.name)}
+
+    def size(self) -> int:
+        """Asked at each step, and there may be 100,000 files, so the answer is kept."""
+        if self._measured[0] != (edits := self._edits):
+            self._measured = edits, files.disk_use(self._folder)
+        return self._measured[1]
+
+    def size_of(self, hashes: Iterable[bytes]) -> int:
+        return sum(files.disk_use(self._path(each)) for each in hashes)
 
     def read(self, segment_hash: bytes, buffer: memoryview) -> bytes | None:
         """Fill the buffer and return the payload, or None. A damaged one is removed."""
@@ -47,6 +57,7 @@ class Segments:
     def put(self, segment_hash: bytes, size: int, payload: bytes) -> None:
         """Not durable until `sync`: one wait for many files is far cheaper."""
         files.write_file(self._path(segment_hash), _SIZE.pack(size) + payload, durable=False)
+        self._edits += 1
 
     def put_checked(self, segment_hash: bytes, size: int, payload: bytes) -> None:
         unpack(payload, segment_hash, scratch(size))
@@ -58,23 +69,30 @@ class Segments:
         files.sync(self._folder)
 
     def keep(self, wanted: Set[bytes]) -> None:
-        for segment_hash in self.hashes() - wanted:
-            self._path(segment_hash).unlink(missing_ok=True)
+        held = self.hashes()
+        self._edits += not wanted <= held  # Somebody else has removed some.
+        for segment_hash in held - wanted:
+            self.remove(segment_hash)
+
+    def remove(self, segment_hash: bytes) -> None:
+        self._path(segment_hash).unlink(missing_ok=True)
+        self._edits += 1
 
     def _read(self, segment_hash: bytes, buffer_of: Callable[[int], memoryview]) -> bytes | None:
         path = self._path(segment_hash)
         try:
-            with path.open("rb") as file:
-                (size,) = _SIZE.unpack(file.read(_SIZE.size))
-                payload = file.read(min(size, limits.SEGMENT_BYTES) + 2)
+            with files.opened(path) as descriptor:
+                (size,) = _SIZE.unpack(files.read_at(descriptor, 0, _SIZE.size))
+                length = min(os.fstat(descriptor).st_size - _SIZE.size, limits.PAYLOAD_BYTES + 1)
+                payload = files.read_at(descriptor, _SIZE.size, max(length, 0))
             buffer = buffer_of(size)
             if len(buffer) != size:
                 raise BadDataError("A segment is of the wrong size.")
             unpack(payload, segment_hash, buffer)
         except FileNotFoundError:
             return None
-        except (BadDataError, struct.error):
-            path.unlink(missing_ok=True)
+        except BadDataError:
+            self.remove(segment_hash)
             self._on_loss(path)
             return None
         return payload

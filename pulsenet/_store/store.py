@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Set
 from itertools import chain
 from pathlib import Path
 
+import msgspec
+
 from pulsenet import _codec
 from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
 from pulsenet._checkpoint.replay import Read
@@ -16,11 +18,13 @@ from pulsenet._disk import files
 from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import BadDataError
 from pulsenet._format.blob import Blob
-from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Holdings, Part
+from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Holdings, Part, holdings_of
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
+from pulsenet._rules.budget import Kept
+from pulsenet._rules.planner import Route, Supply, plan
 from pulsenet._store.blobs import Blobs
 from pulsenet._store.chain import Chain
 from pulsenet._store.merges import Merges
@@ -30,18 +34,19 @@ log = logging.getLogger("pulsenet.store")
 
 _FOLDERS = "records", "patches", "merged", "manifests", "anchors", "segments"
 _MERGED_SHARE = 0.5  # Of the dense size, for all merged patches together.
+_NO_VERSION = 2**62
 
 
 class Store:
     def __init__(self, folder: Path, channel: bytes) -> None:
         folder.mkdir(exist_ok=True)
-        self.losses, self._folder = 0, folder
+        self.losses, self.folder = 0, folder
         self.chain = Chain(folder / "records", channel)
-        self.patches = Blobs(folder / "patches", self._note_loss)
-        self.merges = Merges(folder / "merged", channel, self._note_loss)
-        self.manifests = Blobs(folder / "manifests", self._note_loss)
-        self.anchors = Blobs(folder / "anchors", self._note_loss)
-        self.segments = Segments(folder / "segments", self._note_loss)
+        self.patches = Blobs(folder / "patches", self.note_loss)
+        self.merges = Merges(folder / "merged", channel, self.note_loss)
+        self.manifests = Blobs(folder / "manifests", self.note_loss)
+        self.anchors = Blobs(folder / "anchors", self.note_loss)
+        self.segments = Segments(folder / "segments", self.note_loss)
         self._oldest = 0  # The version from which patches are kept.
         self._whole: set[int] = set()
         self._whole_when: object = None
@@ -51,12 +56,12 @@ class Store:
 
     def restore_folders(self) -> None:
         """Somebody who is short of space may delete them under a running node."""
-        folders = (self._folder / name for name in _FOLDERS)
+        folders = (self.folder / name for name in _FOLDERS)
         if gone := [folder for folder in folders if not folder.is_dir()]:
-            for folder in self._folder, *gone:
+            for folder in self.folder, *gone:
                 folder.mkdir(exist_ok=True)
             self.chain.damaged()
-            self._note_loss(gone[0])
+            self.note_loss(gone[0])
 
     def manifest(self, record: Record) -> Manifest | None:
         for blobs in self.manifests, self.anchors:
@@ -146,7 +151,7 @@ class Store:
 
     def whole_anchors(self) -> set[int]:
         """Asked several times a step, so the answer is kept until an anchor or segment goes."""
-        known = self.anchors.roots(), self.losses, (self._folder / "segments").stat().st_ctime_ns
+        known = self.anchors.roots(), self.losses, (self.folder / "segments").stat().st_ctime_ns
         if known != self._whole_when:
             held = self.segments.hashes()
             self._whole = {v for v, manifest in self._anchors() if _hashes(manifest) <= held}
@@ -158,22 +163,34 @@ class Store:
         for blobs in self.patches, self.manifests, self.anchors:
             blobs.keep(lambda version: version <= self.chain.highest)
 
-    def collect(self, current: Record, newest: int, others: Set[int]) -> None:
-        """Keep the newest anchors and the patches since, and those `others` that are whole.
+    def route_to(self, version: int) -> Route | None:
+        """How to rebuild a version from the store alone."""
+        own = holdings_of([], self.whole_anchors(), self.patches.roots())
+        own = msgspec.structs.replace(own, merged=self.merges.spans)
+        return plan(self.chain.record, version, version, Supply(own))
 
-        One of the newest must lead to `current`.
-        """
-        whole = self.whole_anchors()
-        anchors = sorted(whole)[-newest:]
-        self._oldest = min(anchors, default=current.version)
-        self.anchors.keep(lambda version: version in anchors or version in others & whole)
-        self.manifests.keep(lambda version: version >= current.version)
-        self.patches.keep(lambda version: version >= self._oldest)
-        self.collect_merges(current)
-        self._collect_segments(but_for=current.version)
+    def size(self) -> int:
+        """Without the records."""
+        shelves = self.patches, self.merges.blobs, self.manifests, self.anchors
+        return self.segments.size() + sum(files.disk_use(each.folder) for each in shelves)
 
-    def collect_merges(self, current: Record) -> None:
-        self.merges.collect(self._oldest, _MERGED_SHARE * current.dense_bytes)
+    def size_up_to(self, version: int) -> int:
+        """The most that `collect` can free at a version."""
+        shelves = self.patches, self.merges.blobs, self.anchors
+        return self.segments.size() + sum(each.size_up_to(version) for each in shelves)
+
+    def downloaded_segments(self) -> set[bytes]:
+        return self.segments.hashes().difference(*(_hashes(each) for _, each in self._anchors()))
+
+    def collect(self, kept: Kept, position: int, dense: int) -> None:
+        self._oldest = kept.first_patch
+        self.anchors.keep(lambda version: version in kept.anchors)
+        self.patches.keep(lambda version: version >= kept.first_patch)
+        self.merges.collect(kept.first_patch if kept.merged else _NO_VERSION, _MERGED_SHARE * dense)
+        self._collect_segments(but_for=position)
+
+    def collect_merges(self, dense: int) -> None:
+        self.merges.collect(self._oldest, _MERGED_SHARE * dense)
 
     def unfinished(self, position: int) -> Iterator[tuple[int, Manifest]]:
         """The versions of which a join has fetched the manifest, and perhaps some segments."""
@@ -183,7 +200,8 @@ class Store:
         """Joins that never finish must not fill the disk."""
         if stale := self.manifests.roots().keys() - but_for - {position}:
             self.manifests.keep(lambda version: version not in stale)
-            oldest = min(self.manifests.roots().keys() | self.anchors.roots().keys() | but_for)
+            starts = self.manifests.roots().keys() | self.anchors.roots().keys() | but_for
+            oldest = min(starts, default=position)
             self.patches.keep(lambda version: version >= oldest)
             self._collect_segments(but_for=position)
 
@@ -209,6 +227,10 @@ class Store:
                 found.append(f"the anchor of version {version}")
         return found
 
+    def note_loss(self, what: Path | str) -> None:
+        log.warning("%s was damaged or gone.", what)
+        self.losses += 1
+
     def _collect_segments(self, but_for: int) -> None:
         """Keep what anchors and downloads name. The manifest `but_for` is the working copy's."""
         wanted: set[bytes] = set()
@@ -223,10 +245,6 @@ class Store:
         for version, root in sorted(blobs.roots().items()):
             if file := blobs.open(version, root):
                 yield version, _decoded(file)
-
-    def _note_loss(self, path: Path) -> None:
-        log.warning("%s was damaged, and is dropped.", path)
-        self.losses += 1
 
 
 def _decoded(file: BlobFile) -> Manifest:

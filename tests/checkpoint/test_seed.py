@@ -23,7 +23,7 @@ def supplied(seed):
     """The tensors that it gives, each checked."""
     found = ""
     for name, data in TENSORS.items():
-        if seed.read(hash_of(data), memoryview(buffer := bytearray(len(data)))):
+        if seed.supply(hash_of(data), memoryview(buffer := bytearray(len(data)))):
             assert buffer == data
             found += name
     return found

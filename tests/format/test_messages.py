@@ -68,9 +68,10 @@ WIRE = [
     ),
     (wire.Watch(True), {"type": "watch", "is_on": True}),
     (
-        wire.Wishes((wire.Wish(1, 9),), (wire.Wish(2, 8),)),
-        {"type": "wishes", "made": [[1, 9]], "declined": [[2, 8]]},
+        wire.Wishes((wire.Wish(1, 9),), (wire.Wish(3, 7),), (wire.Wish(2, 8),)),
+        {"type": "wishes", "made": [[1, 9]], "accepted": [[3, 7]], "declined": [[2, 8]]},
     ),
+    (wire.Pulse(b"h", 3), {"type": "pulse", "heartbeat": b"h", "age": 3}),
     (wire.Contacts((CONTACT,)), {"type": "contacts", "contacts": CONTACTS}),
     (wire.Revocations((b"r",)), {"type": "revocations", "signed": [b"r"]}),
     (wire.GetMerge(1), {"type": "getmerge", "base": 1}),

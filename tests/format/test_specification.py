@@ -129,14 +129,14 @@ def published(tmp_path):
     for folder in folders:
         with open_all(select(folder).files) as descriptors:
             publish(replica, SECRET, Offer(Source(descriptors), None, {}), None, unwatched)
-    merge(replica.store, SECRET, 1, replica.current, unwatched)
+    merge(replica, SECRET, 1, replica.current, unwatched)
     return folders
 
 
 def test_the_format_page_is_enough_to_rebuild_every_version_from_a_store(tmp_path, published):
     store, parent = tmp_path / "store", None
     for version, folder in enumerate(published, start=1):
-        signed = (store / f"records/{version:012}").read_bytes()
+        signed = (store / f"records/{version // 1000:09}/{version:012}").read_bytes()
         record = read_signed(CHANNEL, b"pulsenet record", signed)
         assert (record["format"], record["version"], record["parent"]) == (1, version, parent)
         if version == 1:

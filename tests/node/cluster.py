@@ -12,8 +12,8 @@ from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import open_all
 from pulsenet._format import control
 from pulsenet._format.ticket import decode_ticket
-from pulsenet._store import home
-from pulsenet_daemon import requests
+from pulsenet._store import home, keyfile
+from pulsenet_daemon import publishing, requests
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.work import explained
@@ -42,7 +42,7 @@ class Cluster:
         self.published, self.ticket, self._stops = {}, None, {}
 
     async def trainer(self, name="trainer", **settings):
-        identity = home.trainer_identity(self.folder / name)
+        identity = keyfile.trainer_identity(self.folder / name, settings.get("key_file"))
         node = await self._start(name, "trainer", identity, **settings)
         self.ticket = self.ticket or await invite(node)
         return node
@@ -92,7 +92,7 @@ class Cluster:
     async def _start(self, name, role, identity, via=(), **choices):
         data = self.folder / name
         (data / "weights").mkdir(parents=True, exist_ok=True)
-        home.save_identity(data, identity)
+        keyfile.save_identity(data, choices.get("key_file"), identity)
         peers = tuple(f"/memory/{other}/p2p/{other}" for other in via)
         settings = Settings(
             role=role,
@@ -107,7 +107,12 @@ class Cluster:
 
         async def run(task_status):
             with scope:
-                async with self.network.open(name, node) as node.transport:
+                async with (
+                    self.network.open(name, node) as node.transport,
+                    trio.open_nursery() as nursery,
+                ):
+                    if identity.channel_secret:
+                        nursery.start_soon(publishing.run, node, identity.channel_secret)
                     task_status.started()
                     await node.run()
             stopped.set()

@@ -6,6 +6,7 @@ import trio
 from trio.testing import MockClock
 
 from node.cluster import Cluster, timeless
+from pulsenet._checkpoint.folder import Folder
 
 
 @pytest.fixture
@@ -22,3 +23,10 @@ async def cluster(tmp_path, nursery):
     nursery.start_soon(fail_if_hung)
     with timeless():
         yield Cluster(tmp_path, nursery)
+
+
+@pytest.fixture
+def unnoticed(monkeypatch):
+    """As with a failing disk, damage leaves no trace in a file's times."""
+    stamps = Folder.stamps
+    monkeypatch.setattr(Folder, "stamps", lambda f: {k: v[:2] for k, v in stamps(f).items()})

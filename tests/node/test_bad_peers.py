@@ -128,20 +128,6 @@ async def test_a_fork_is_reported_and_never_followed(cluster, autojump_clock, st
     assert (peer.status().state, peer.status().head) == ("current", 2)
 
 
-async def test_a_trainer_restored_from_a_backup_catches_up_before_it_signs(cluster, autojump_clock):
-    trainer, peer = await cluster.trainer(), await cluster.peer()
-    await cluster.publish(trainer)
-    shutil.copytree(cluster.folder / "trainer", cluster.folder / "backup", symlinks=True)
-    await cluster.publish(trainer, steps=2)
-    await cluster.stop(trainer)
-    shutil.rmtree(cluster.folder / "trainer")
-    (cluster.folder / "backup").rename(cluster.folder / "trainer")
-    trainer = await cluster.trainer()
-    await trio.sleep(6)
-    assert (await cluster.publish(trainer)).version == 4
-    await cluster.expect(peer)
-
-
 async def test_a_peer_cannot_publish(cluster, autojump_clock):
     await cluster.trainer()
     with pytest.raises(PulsenetError, match="Only the trainer can publish"):

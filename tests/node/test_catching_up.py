@@ -12,7 +12,6 @@ from checkpoints import Run, files_of, flip_byte, write_safetensors
 from node.cluster import ask
 from pulsenet._format import control
 from pulsenet._format.hashing import digest
-from pulsenet_daemon import publishing
 from pulsenet_daemon.swarm import serving
 from pulsenet_daemon.transport import FETCH_PROTOCOL
 
@@ -156,7 +155,7 @@ async def test_a_base_is_published_once_and_ahead_of_any_step(cluster, autojump_
     assert (await cluster.publish(trainer)).version == 2
     await cluster.stop(trainer)
     trainer = await cluster.trainer(base=base)
-    await publishing.start(trainer, trainer.identity.channel_secret)
+    await trio.sleep(10)
     assert trainer.status().head == 2
 
 

@@ -10,12 +10,11 @@ import trio
 
 from checkpoints import files_of, flip_byte
 from node.cluster import ask, wait
+from node.scenes import SHARD, copy_of, following, stored
 from pulsenet import PulsenetError
-from pulsenet._checkpoint.folder import Folder
 from pulsenet._disk import lease
 from pulsenet._format import control
 
-SHARD = "model-00001-of-00002.safetensors"
 DAMAGE = {
     "flipped": lambda copy: flip_byte(copy / SHARD),
     "header flipped": lambda copy: flip_byte(copy / SHARD, 12),
@@ -25,29 +24,6 @@ DAMAGE = {
     "deleted": shutil.rmtree,
     "weights folder deleted": lambda copy: shutil.rmtree(copy.parent),
 }
-
-
-async def following(cluster):
-    trainer, peer = await cluster.trainer(), await cluster.peer()
-    await cluster.publish(trainer, steps=3)
-    await cluster.expect(peer)
-    await trio.sleep(1)
-    return trainer, peer
-
-
-def copy_of(node):
-    return Path(node.status().path)
-
-
-def stored(node, kind):
-    return sorted((node.settings.data_dir / "store" / kind).iterdir())
-
-
-@pytest.fixture
-def unnoticed(monkeypatch):
-    """As with a failing disk, damage leaves no trace in a file's times."""
-    stamps = Folder.stamps
-    monkeypatch.setattr(Folder, "stamps", lambda f: {k: v[:2] for k, v in stamps(f).items()})
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)

@@ -112,7 +112,7 @@ async def test_an_older_version_is_rebuilt_while_it_is_kept(cluster, autojump_cl
     await cluster.publish(trainer, steps=8)
     located = await ask(trainer, control.Locate(5, None, patient=False))
     assert files_of(located.path) == cluster.published[5]
-    with pytest.raises(PulsenetError, match=r"Version 2 is no longer kept.*versions 4 to 8"):
+    with pytest.raises(PulsenetError, match=r"Version 2 is not kept.*versions 4 to 8"):
         await ask(trainer, control.Locate(2, None, patient=False))
     with pytest.raises(PulsenetError, match="has version 8, not 9"):
         await ask(trainer, control.Locate(9, None, patient=False))

@@ -13,9 +13,9 @@ RECORDS = {
 }
 
 
-def carried(held, own=(), offered=RECORDS, records=RECORDS):
+def carried(held, own=(), offered=RECORDS, records=RECORDS, room=100 * DENSE):
     supply = Supply(holdings_of([], [], own), [Holdings(), holdings_of([], [], offered)])
-    return worth_carrying(held, RECORDS[20], records.get, supply)
+    return worth_carrying(held, RECORDS[20], records.get, supply, room)
 
 
 @pytest.mark.parametrize(
@@ -47,3 +47,9 @@ def test_an_earlier_download_is_carried_forward_only_if_that_is_cheaper(held, ow
 )
 def test_nothing_is_carried_across_a_missing_patch(gap):
     assert carried({18: DENSE, 19: DENSE}, **gap) == [19]
+
+
+def test_only_patches_that_are_still_to_be_fetched_need_room():
+    held = {17: DENSE, 19: DENSE}
+    assert carried(held, room=2 * STEP) == [19]
+    assert carried(held, own=[18, 19], room=2 * STEP) == [19, 17]

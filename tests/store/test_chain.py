@@ -7,6 +7,7 @@ from pulsenet._errors import NewerFormatError
 from pulsenet._format import limits
 from pulsenet._format.signing import Domain, sign
 from pulsenet._store import chain as chain_module
+from pulsenet._store import records as records_module
 from pulsenet._store.chain import Chain, ForkError
 
 RUN = signed_run(8)
@@ -25,7 +26,8 @@ def start(tmp_path):
 
 @pytest.fixture
 def file_of(tmp_path):
-    return lambda version: tmp_path / f"{version:012}"
+    (tmp_path / "000000000").mkdir()
+    return lambda version: tmp_path / "000000000" / f"{version:012}"
 
 
 def versions(chain, newest=None):
@@ -75,6 +77,7 @@ def test_a_late_joiner_fills_in_only_proven_ancestors(start):
 def test_a_damaged_record_is_a_gap_until_it_is_filled_in(start, file_of, damage):
     start(RUN[:4])
     chain = start()
+    assert chain.newest_gap() is None
     damage(file_of(2))
     assert (chain.damaged(), versions(chain), chain.newest_gap()) == ([2], [4, 3], 2)
     chain.fill_in(RUN[1:2])
@@ -111,9 +114,10 @@ def test_a_record_from_a_later_release_is_not_taken_for_damage(start, file_of):
 
 
 @pytest.mark.parametrize("first", [0, 7], ids=["extended", "filled in"])
-def test_only_the_newest_records_are_kept(start, tmp_path, monkeypatch, first):
-    monkeypatch.setattr(limits, "RECORDS_KEPT", 3)
+def test_only_the_newest_records_are_kept(start, monkeypatch, first):
+    monkeypatch.setattr(limits, "RECORDS_KEPT", 4)
+    monkeypatch.setattr(records_module, "_PER_FOLDER", 2)
     chain = start(RUN[first:])
     chain.fill_in(RUN)
-    assert sorted(int(path.name) for path in tmp_path.iterdir()) == [6, 7, 8]
+    assert list(chain.files.versions()) == ([8, 7, 6, 5] if first else [8, 7, 6, 5, 4])
     assert chain.newest_gap() is None

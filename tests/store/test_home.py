@@ -13,12 +13,14 @@ from pulsenet._store import home
 TRAINER, PEER = home.Identity(OTHER_SECRET, TICKET, SECRET), home.Identity(OTHER_SECRET, TICKET)
 
 
-def test_the_golden_identity_and_position_are_written_and_read(tmp_path):
+def test_the_golden_identity_and_position_are_written_and_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(home, "boot_id", lambda: "b")
     home.save_identity(tmp_path, TRAINER)
     home.save_position(tmp_path, 7)
-    position = b"\x82\xa6format\x01\xa7version\x07"
+    position = b"\x83\xa6format\x01\xa7version\x07\xa4boot\xa1b"
     assert files_of(tmp_path) == {"identity": golden.IDENTITY, "position": position}
-    assert (home.trainer_identity(tmp_path), home.read_position(tmp_path)) == (TRAINER, 7)
+    assert home.trainer_identity(tmp_path) == TRAINER
+    assert home.read_position(tmp_path) == home.Position(7, "b")
 
 
 def test_a_new_trainer_has_a_new_channel_whose_keys_only_its_owner_can_read(tmp_path):
@@ -85,9 +87,9 @@ def test_a_folder_from_a_later_release_asks_for_an_upgrade(tmp_path, name, read)
 
 
 def test_a_position_that_is_absent_or_damaged_does_not_stop_a_node(tmp_path):
-    assert home.read_position(tmp_path) == 0
+    assert home.read_position(tmp_path).version == 0
     (tmp_path / "position").write_bytes(b"\x82")
-    assert home.read_position(tmp_path) == 0
+    assert home.read_position(tmp_path).version == 0
 
 
 def test_the_golden_contacts_are_written_and_read(tmp_path):

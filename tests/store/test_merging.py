@@ -13,6 +13,7 @@ from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import BadDataError
 from pulsenet._format.holdings import MERGED, Part
+from pulsenet._store.housekeeping import tidy
 from pulsenet._store.merging import merge
 from pulsenet._store.publishing import Offer, publish
 from pulsenet._store.replica import Replica
@@ -34,10 +35,10 @@ class Trainer:
                 write_safetensors(path / f"added-{since}.safetensors", tensors)
             with open_all(select(path).files) as descriptors:
                 publish(self.replica, SECRET, Offer(Source(descriptors), None, {}), 3, unwatched)
-            self.replica.tidy(unwatched)
+            tidy(self.replica, unwatched)
 
     def merge(self, base):
-        merge(self.store, SECRET, base, self.replica.current, unwatched)
+        merge(self.replica, SECRET, base, self.replica.current, unwatched)
         return self.store.patch(Part(MERGED, HEAD, base))
 
     def assert_refuses(self, base, fault=None):
@@ -55,7 +56,9 @@ def trainer(tmp_path, monkeypatch):
 @pytest.mark.parametrize("base", [1, 4, 5, 7])
 def test_a_merged_patch_turns_its_base_into_the_head_exactly(tmp_path, trainer, base):
     patch, old = trainer.merge(base), Seed(trainer.folders[base], unwatched)
-    replay = Replay(old.manifest, lambda s, into: old.read(old.manifest.hash_of(s), into), [patch])
+    replay = Replay(
+        old.manifest, lambda s, into: old.supply(old.manifest.hash_of(s), into), [patch]
+    )
     Draft(tmp_path / "made", replay.layout).fill(replay.make, unwatched)
     assert files_of(tmp_path / "made") == files_of(trainer.folders[HEAD])
 
@@ -67,8 +70,8 @@ def test_a_merged_patch_turns_its_base_into_the_head_exactly(tmp_path, trainer, 
 
 def test_the_patch_from_version_1_needs_no_record_and_alone_encloses_a_manifest(tmp_path, trainer):
     state = trainer.store.chain.record(1).state
-    (tmp_path / "store/records" / f"{1:012}").unlink()
-    trainer.store = Replica(tmp_path, tmp_path / "weights", CHANNEL).store
+    trainer.store.chain.files.remove(1)
+    trainer.replica.store = trainer.store = Replica(tmp_path, tmp_path / "weights", CHANNEL).store
     assert trainer.merge(1).base_manifest().state == state
     assert trainer.merge(4).base_manifest() is None
 

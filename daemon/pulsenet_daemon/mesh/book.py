@@ -72,6 +72,10 @@ class Book:
     def __iter__(self) -> Iterator[Entry]:
         return iter(list(self._entries.values()))
 
+    @property
+    def remembered(self) -> tuple[home.Known, ...]:
+        return tuple(home.Known(each.contact, each.reached) for each in self if each.is_remembered)
+
     def get(self, peer_id: str) -> Entry | None:
         return self._entries.get(peer_id)
 
@@ -147,8 +151,7 @@ class Book:
             await self._save()
 
     async def _save(self) -> None:
-        known = tuple(home.Known(e.contact, e.reached) for e in self if e.is_remembered)
-        if known != self._saved:
+        if (known := self.remembered) != self._saved:
             self._saved = known
             try:
                 await trio.to_thread.run_sync(home.save_contacts, self._data_dir, known)

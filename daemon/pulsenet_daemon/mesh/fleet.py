@@ -23,7 +23,7 @@ from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.work import Changes
 
 _QUIET_SECONDS = 15  # Longer than a neighbour leaves between reports.
-_GATHERING_SECONDS = 8  # Longer than members take to dial again.
+GATHERING_SECONDS = 8  # Longer than members take to dial again.
 _WATCH_SECONDS = 30  # After the last question, so that a poll does not fetch it all each time.
 
 
@@ -50,7 +50,7 @@ class Fleet:
     @property
     def has_gathered(self) -> bool:
         """A node that has just become the root gives the members that it knows time to show up."""
-        if self._tree.parent or self._tree.seconds_as_root > _GATHERING_SECONDS:
+        if self._tree.parent or self._tree.seconds_as_root > GATHERING_SECONDS:
             return self.is_known
         here = {self._own().id, *(peer.id for peer in self.statuses())}
         return all(entry.id in here for entry in self._book if entry.is_remembered)

@@ -45,6 +45,7 @@ class Neighbour:
         self.head = 0
         self.last_seen = time.time()
         self.conflict: str | None = None  # Why its head cannot be followed.
+        self.is_forked = False
         self.offence: str | None = None
         self.scope = trio.CancelScope()  # Around all use of the link.
         self._pieces: dict[Part, tuple[int, float]] = {}  # With when they last grew. Oldest first.

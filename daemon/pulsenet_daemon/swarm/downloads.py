@@ -25,6 +25,7 @@ from pulsenet_daemon.transport import LinkError
 from pulsenet_daemon.work import Changes
 
 _BLOBS_AT_ONCE = 8
+_STATEMENT_SECONDS = 3  # A merged patch only saves bytes, so it is not worth a frozen neighbour.
 
 
 class _Tally:
@@ -169,7 +170,10 @@ class Downloads:
         return self._store.blob_of(part) is not None
 
     async def _ask_for_merge(self, neighbour: Neighbour, part: Part) -> None:
-        if encoded := await neighbour.ask(GetMerge(part.base), limits.STATEMENT_BYTES):
+        encoded = None
+        with trio.move_on_after(_STATEMENT_SECONDS):
+            encoded = await neighbour.ask(GetMerge(part.base), limits.STATEMENT_BYTES)
+        if encoded:
             chain = self._store.chain
             signed = verify_merge(chain.channel, encoded)
             merge, target = signed.merge, chain.record(part.version)

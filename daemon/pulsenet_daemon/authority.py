@@ -1,0 +1,60 @@
+"""Whether this trainer may sign the next version."""
+
+from pathlib import Path
+
+import trio
+
+from pulsenet._errors import PulsenetError
+from pulsenet._format.record import Signed
+from pulsenet._rules import recovery
+from pulsenet._store import home
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.mesh.neighbours import Neighbours
+
+
+class Authority:
+    def __init__(self, data_dir: Path, replica: Replica, neighbours: Neighbours) -> None:
+        self._data_dir, self._replica, self._chain = data_dir, replica, replica.store.chain
+        self._neighbours = neighbours
+        self._is_unrecovered = home.is_unrecovered(data_dir)
+        self.is_recovering = False  # The next record is to be a recovery.
+        self.has_signed = False  # Since it started.
+
+    @property
+    def objection(self) -> str | None:
+        heard = (each.head for each in self._neighbours.linked() if not each.conflict)
+        known = recovery.Knowledge(
+            head=self._chain.head_version,
+            taken=self._taken,
+            heard=max(heard, default=0),
+            is_unrecovered=self._is_unrecovered,
+        )
+        return None if self.is_recovering else recovery.objection(known)
+
+    @property
+    def should_recover(self) -> bool:
+        is_forked = any(each.is_forked for each in self._neighbours.linked())
+        return bool(self.objection) or (is_forked and not self.is_recovering)
+
+    async def before_learning(self, signed: Signed) -> None:
+        """A later record than any here shows that there may be later ones still."""
+        if signed.version > self._taken and not self._is_unrecovered:
+            await trio.to_thread.run_sync(home.mark_unrecovered, self._data_dir)
+            self._is_unrecovered = True
+
+    def recovery_version(self) -> int | None:
+        """None for an ordinary next version. Raises if there may be neither."""
+        if objection := self.objection:
+            raise PulsenetError(objection)
+        heard = [each.head for each in self._neighbours.linked()]
+        return recovery.version_after(max([self._taken, *heard])) if self.is_recovering else None
+
+    async def note_signed(self, signed: Signed) -> None:
+        self.has_signed = True
+        if signed.record.is_recovery:
+            self.is_recovering = self._is_unrecovered = False
+            await trio.to_thread.run_sync(home.mark_recovered, self._data_dir)
+
+    @property
+    def _taken(self) -> int:
+        return max(self._chain.highest, self._replica.position)

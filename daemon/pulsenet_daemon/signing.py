@@ -1,0 +1,53 @@
+"""The one way to a new record, for a checkpoint, a rollback and a recovery alike.
+
+Hold `node.publishing` around each call.
+"""
+
+import logging
+
+import trio
+
+from pulsenet._checkpoint.folder import Folder
+from pulsenet._checkpoint.parallel import OnProgress
+from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._format.control import Publication
+from pulsenet._format.record import Record, Signed
+from pulsenet._rules.surprises import surprises
+from pulsenet._store.publishing import Offer, publish
+from pulsenet_daemon.node import Node
+
+log = logging.getLogger("pulsenet.node")
+
+
+async def sign(node: Node, secret: bytes, offer: Offer) -> Publication:
+    replica, authority = node.replica, node.authority
+
+    def work(on_progress: OnProgress) -> Signed:
+        recovery = authority.recovery_version()  # Peers may have had news meanwhile.
+        return publish(replica, secret, offer, node.settings.anchor_every, on_progress, recovery)
+
+    authority.recovery_version()
+    before = replica.copy.folder.manifest.layout if replica.copy else None
+    signed = await node.reconciler.publish(work)
+    with trio.CancelScope(shield=True):
+        await authority.note_signed(signed)
+    record = signed.record
+    log.info("Version %d is published%s.", record.version, ", as a recovery" * record.is_recovery)
+    await node.transport.announce(signed.encoded)
+    notes = surprises(before, offer.source.layout)
+    if record.nonfinite:
+        notes.append(
+            f"{record.nonfinite:,} weights became NaN or infinite. Peers get them as they are. "
+            "`pulsenet rollback` goes back, and `serve --refuse-nonfinite` prevents it."
+        )
+        log.warning("Version %d: %s", record.version, notes[-1])
+    if (fault := node.conflict or node.rivalry) and not record.is_recovery:
+        notes.append(fault)
+    return Publication(record, notes)
+
+
+async def sign_again(node: Node, secret: bytes, record: Record, folder: Folder) -> Publication:
+    """Make an earlier version the next. A copy's files are not reused while they are open."""
+    with open_all(folder.files) as descriptors:
+        source = await trio.to_thread.run_sync(Source, descriptors)
+        return await sign(node, secret, Offer(source, record.step, record.labels, record))

@@ -1,0 +1,17 @@
+"""A heartbeat: the publisher's signed word that it runs, or that it has stopped on purpose."""
+
+from pulsenet._format import messages, signing
+
+
+class Heartbeat(messages.Message, frozen=True):
+    number: messages.Count  # It only rises, so an old one cannot pass for news.
+    is_last: bool = False
+
+
+def sign_heartbeat(secret: bytes, heartbeat: Heartbeat) -> bytes:
+    return signing.sign(secret, signing.Domain.HEARTBEAT, messages.encode(heartbeat))
+
+
+def verify_heartbeat(channel: bytes, signed: bytes) -> Heartbeat:
+    body = signing.verify(channel, signing.Domain.HEARTBEAT, signed)
+    return messages.decode(body, Heartbeat, "A heartbeat")

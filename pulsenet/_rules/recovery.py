@@ -1,0 +1,37 @@
+"""When a trainer must recover before it signs, and the version that it then takes."""
+
+import random
+from dataclasses import dataclass
+
+_STRIDE = 10_000  # More versions than a peer that is out of touch could be ahead.
+_MOST_STRIDES = 100
+
+_REMEDY = "Check that no other trainer uses this key, and run `pulsenet recover`."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knowledge:
+    head: int  # The newest sound record here.
+    taken: int  # The highest number that shows here, in a damaged record too.
+    heard: int  # The newest that a peer has shown to be signed.
+    is_unrecovered: bool
+
+
+def objection(known: Knowledge) -> str | None:
+    """Why the next number may have been signed already."""
+    if known.is_unrecovered or known.heard > known.taken:
+        return (
+            "The key has been used outside this data folder, which is new or out of date, so "
+            f"publishing could fork the chain. {_REMEDY}"
+        )
+    if known.head < known.taken:
+        return (
+            f"The record of version {known.taken} is damaged here, and its number must not be used "
+            "again. Start a peer that has it, or run `pulsenet recover`."
+        )
+    return None
+
+
+def version_after(highest: int) -> int:
+    """By chance, so that two recoveries that know nothing of each other seldom meet."""
+    return (highest // _STRIDE + 1 + random.randint(1, _MOST_STRIDES)) * _STRIDE

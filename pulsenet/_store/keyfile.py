@@ -1,0 +1,78 @@
+"""A trainer's key file, and the file beside it, with which another host can take over."""
+
+import os
+from pathlib import Path
+
+from pulsenet._disk import files
+from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
+from pulsenet._format import limits, messages
+from pulsenet._format.spelling import read_spelled, spell, unwrapped
+from pulsenet._store import guests, home
+from pulsenet._store.home import Identity, Known
+
+_PREFIX = "pulsekey"
+_MEMBERS_BYTES = 16 << 20
+
+
+class Members(messages.Message, frozen=True):
+    known: tuple[Known, ...] = ()
+    invited: tuple[str, ...] = ()
+    revocations: tuple[bytes, ...] = ()
+
+
+def trainer_identity(data_dir: Path, key_file: Path | None) -> Identity:
+    """Writes nothing."""
+    return home.trainer_identity(data_dir, _read_key(key_file) if key_file else None)
+
+
+def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> None:
+    """In an order such that no crash leaves a key that has been used without its warning."""
+    if key_file and key_file.exists() and not home.has_identity(data_dir):
+        _take_over(data_dir, key_file, identity.ticket.membership.channel)
+    home.save_identity(data_dir, identity)
+    if key_file and not key_file.exists():
+        word = spell(_PREFIX, messages.encode(identity))
+        files.write_file(key_file, f"{word}\n".encode(), mode=0o600)
+
+
+def _read_key(path: Path) -> Identity | None:
+    """None if there is none yet, but one can be written."""
+    if not path.exists():
+        if not os.access(path.parent, os.W_OK):
+            raise UsageError(f"{path} does not exist, and cannot be made. Check --key-file.")
+        return None
+    word = unwrapped(files.read_text(path, 4 * limits.TICKET_LENGTH))
+    try:
+        identity = messages.decode(read_spelled(_PREFIX, word) or b"", Identity, str(path))
+        if identity.channel_secret and home.keys_agree(identity):
+            return identity
+    except BadDataError:
+        pass
+    fault = "is damaged or cut short" if word.startswith(_PREFIX) else "is not a key file"
+    raise PulsenetError(
+        f"{path} {fault}. Give --key-file the file that `pulsenet serve` wrote, "
+        "or a path that does not exist yet."
+    )
+
+
+def save_members(key_file: Path, members: Members) -> None:
+    files.write_file(_beside(key_file), messages.encode(members), mode=0o600)
+
+
+def _take_over(data_dir: Path, key_file: Path, channel: bytes) -> None:
+    home.mark_unrecovered(data_dir)
+    revocations = guests.Revocations(data_dir, channel)
+    try:
+        encoded = files.read_file(_beside(key_file), _MEMBERS_BYTES)
+        members = messages.decode(encoded, Members, "The list of members")
+        revoked = revocations.add(members.revocations)
+    except (OSError, BadDataError, NewerFormatError):  # The members will tell it, if they find it.
+        return
+    revocations.save(revoked)
+    home.save_contacts(data_dir, members.known)
+    for name in members.invited:
+        guests.note_invited(data_dir, name)
+
+
+def _beside(key_file: Path) -> Path:
+    return key_file.with_name(f"{key_file.name}.members")

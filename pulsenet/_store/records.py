@@ -1,0 +1,62 @@
+"""The files of records, a thousand to a folder, so that a start need not list a long chain."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pulsenet._disk import files
+from pulsenet._format import limits
+
+_PER_FOLDER = 1000
+_FILE_BYTES = 4096  # A record takes one block.
+
+
+class RecordFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(exist_ok=True)
+        files.remove_temporaries(folder)
+        files.sync(folder)
+
+    def versions(self, newest: int = 2**62) -> Iterator[int]:
+        """Of the files that there are, from `newest` down."""
+        for group in _numbers(self._folder):
+            if group * _PER_FOLDER <= newest:
+                found = _numbers(self._group(group))
+                yield from (v for v in found if v <= newest and v // _PER_FOLDER == group)
+
+    def size(self) -> int:
+        """An upper bound, from the two ends alone."""
+        groups = _numbers(self._folder)
+        ends = {*groups[:1], *groups[-1:]}
+        count = sum(len(_numbers(self._group(group))) for group in ends)
+        return (count + (len(groups) - len(ends)) * _PER_FOLDER) * _FILE_BYTES
+
+    def read(self, version: int) -> bytes:
+        return files.read_file(self._path(version), limits.RECORD_BYTES + 1)
+
+    def write(self, version: int, encoded: bytes, *, durable: bool) -> None:
+        path = self._path(version)
+        if not path.parent.is_dir():
+            path.parent.mkdir()
+            files.sync(self._folder)
+            for group in _numbers(self._folder)[limits.RECORDS_KEPT // _PER_FOLDER + 1 :]:
+                shutil.rmtree(self._group(group), ignore_errors=True)
+        files.write_file(path, encoded, durable=durable, via=self._folder)
+
+    def remove(self, version: int) -> None:
+        self._path(version).unlink(missing_ok=True)
+
+    def _group(self, group: int) -> Path:
+        return self._folder / f"{group:09}"
+
+    def _path(self, version: int) -> Path:
+        return self._group(version // _PER_FOLDER) / f"{version:012}"
+
+
+def _numbers(folder: Path) -> list[int]:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        return sorted((int(each.name) for each in entries if each.name.isdecimal()), reverse=True)
+    return []
