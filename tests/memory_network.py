@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
@@ -30,6 +30,7 @@ class Bottleneck:
 class MemoryNetwork:
     def __init__(self):
         self.drop_gossip = False
+        # On a stream it may give None, to withhold the message.
         self.tamper = lambda sender, receiver, protocol, message: message
         # Between two names: the delay one way, and the bottlenecks. Gossip ignores both.
         self.path = lambda sender, receiver: (0, [])
@@ -58,8 +59,8 @@ class MemoryNetwork:
 
     def carry(self, sender, receiver, protocol, message):
         message = self.tamper(sender.peer_id, receiver.peer_id, protocol, bytes(message))
-        sender.bytes_sent += len(message)
-        receiver.bytes_received += len(message)
+        sender.bytes_sent += len(message or b"")
+        receiver.bytes_received += len(message or b"")
         return message
 
 
@@ -193,7 +194,8 @@ class MemoryStream:
         self.heard_at = 0
 
     async def send(self, message, pace=None):
-        async with self._call():
+        with self._call():
+            await trio.lowlevel.checkpoint()
             await self._until(self._has_credit)
             delay, bottlenecks = self.node.network.path(self.node.peer_id, self.twin.node.peer_id)
             left = len(message)
@@ -209,10 +211,12 @@ class MemoryStream:
             if self.closed and self.protocol != ADMISSION:
                 raise LinkError("the stream is closed")
             carried = self.node.network.carry(self.node, self.twin.node, self.protocol, message)
-            self.twin.unread.append((trio.current_time() + delay, carried))
+            if carried is not None:
+                self.twin.unread.append((trio.current_time() + delay, carried))
 
     async def receive(self, limit, patience=math.inf):
-        async with self._call():
+        with self._call():
+            await trio.lowlevel.checkpoint()
             began = trio.current_time()
             while not (self.unread or self.closed):
                 if (deadline := max(began, self.heard_at) + patience) <= trio.current_time():
@@ -245,14 +249,14 @@ class MemoryStream:
         while not (condition() or self.closed):
             await self.changed.park()
 
-    @asynccontextmanager
-    async def _call(self):
+    @contextmanager
+    def _call(self):
         try:
-            await trio.lowlevel.checkpoint()
             yield
         except BaseException:
             if self.protocol != ADMISSION:
-                await self.aclose()
+                self.unread.clear()
+                self.close()
             raise
         self.changed.unpark_all()
 

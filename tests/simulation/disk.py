@@ -1,0 +1,109 @@
+"""The real file system, made repeatable, with folders that can fill up and jobs that can lag."""
+
+# pathlib is patched here, and is too slow for checks that run after every job.
+# ruff: noqa: PTH115, PTH116, PTH123, PTH208
+
+import errno
+import os
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from stat import S_ISDIR
+from unittest import mock
+
+import trio
+
+
+class Disk:
+    def __init__(self, chance):
+        self.touches = Counter()  # By file. They stand in for its change time.
+        self.writes_left = {}  # By folder, for those that are filling up.
+        self.longest_lag, self._chance = 0, chance
+
+    @contextmanager
+    def mounted(self, after_job):
+        """A node changes its folders only in jobs for threads, so `after_job` sees each state."""
+        pwrite, write_bytes = os.pwrite, Path.write_bytes
+
+        def repeatable_stat(path, **options):
+            return Status(os.stat(path, **options), path, self.touches)
+
+        def sorted_iterdir(path):
+            return (path / name for name in sorted(os.listdir(path)))
+
+        def limited_pwrite(descriptor, *arguments):
+            if self.writes_left:
+                self._spend(Path(f"/proc/self/fd/{descriptor}").readlink())
+            return pwrite(descriptor, *arguments)
+
+        def limited_write_bytes(path, data):
+            self._spend(path)
+            return write_bytes(path, data)
+
+        async def run_job(work, *arguments, limiter=None):
+            await trio.sleep(self.longest_lag and self._chance.uniform(0, self.longest_lag))
+            try:
+                return work(*arguments)
+            finally:
+                after_job()
+
+        with (
+            mock.patch.object(Path, "stat", repeatable_stat),
+            mock.patch.object(Path, "iterdir", sorted_iterdir),
+            mock.patch.object(Path, "write_bytes", limited_write_bytes),
+            mock.patch.object(os, "pwrite", limited_pwrite),
+            mock.patch.object(trio.to_thread, "run_sync", run_job),
+        ):
+            yield
+
+    def _spend(self, path):
+        for folder in filter(path.is_relative_to, self.writes_left):
+            if not self.writes_left[folder]:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self.writes_left[folder] -= 1
+
+
+class Status:
+    """Real change times move in ticks, so whether a change shows would depend on the machine."""
+
+    def __init__(self, real, path, touches):
+        self._real, self._path, self._touches = real, path, touches
+        self.st_mode = real.st_mode
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    @property
+    def st_ctime_ns(self):
+        if S_ISDIR(self.st_mode):
+            return hash(frozenset(os.listdir(self._path)))
+        return self._touches[self._path]
+
+
+def bytes_in(folder):
+    with os.scandir(folder) as entries:
+        return sum(
+            bytes_in(each) if each.is_dir(follow_symlinks=False) else os.lstat(each).st_size
+            for each in entries
+        )
+
+
+def contents(folder):
+    """Of a working copy, which has no folders in it."""
+    found = {}
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with open(entry, "rb", buffering=0) as file:
+                found[entry.name] = file.read()
+    return found
+
+
+def link_in(folder):
+    try:
+        return os.readlink(f"{folder}/weights/current")
+    except FileNotFoundError:
+        return None
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
