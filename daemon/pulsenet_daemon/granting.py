@@ -3,6 +3,7 @@
 import logging
 import time
 from functools import partial
+from pathlib import Path
 
 import trio
 
@@ -19,7 +20,9 @@ from pulsenet_daemon.work import Activity, Changes, explained
 log = logging.getLogger("pulsenet.node")
 
 
-async def grant(wishing: Wishing, replica: Replica, secret: bytes, changes: Changes) -> None:
+async def grant(
+    wishing: Wishing, replica: Replica, secret: bytes, first_model: Path | None, changes: Changes
+) -> None:
     while True:
         changed, copy = changes.upcoming, replica.current
         wishes = wishing.unheld(_standing_wishes(replica))
@@ -29,7 +32,7 @@ async def grant(wishing: Wishing, replica: Replica, secret: bytes, changes: Chan
             await changed.wait()
             continue
         began = time.monotonic()
-        await _merge(replica, secret, wish.base, copy)
+        await _merge(replica, secret, wish.base, copy, first_model)
         if not granted(wish, replica.holdings.merged):
             wishing.refused.add(wish)
         changes.notify()
@@ -42,10 +45,13 @@ def _standing_wishes(replica: Replica) -> list[Wish]:
     return [Wish(BASE_VERSION, oldest)] if oldest > BASE_VERSION else []
 
 
-async def _merge(replica: Replica, secret: bytes, base: int, copy: Copy) -> None:
+async def _merge(
+    replica: Replica, secret: bytes, base: int, copy: Copy, first_model: Path | None
+) -> None:
     try:
         with explained():
-            await Activity().run("Merging", partial(merge, replica, secret, base, copy))
+            work = partial(merge, replica, secret, base, copy, first_model=first_model)
+            await Activity().run("Merging", work)
         log.info("Versions %d to %d are merged into one patch.", base, copy.record.version)
     except PulsenetError as error:
         loss = " So --seed saves a new host little." if base == BASE_VERSION else ""

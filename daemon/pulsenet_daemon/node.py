@@ -108,7 +108,8 @@ class Node:
             nursery.start_soon(self.heads.follow_gossip)
             nursery.start_soon(self._dialler.run, self.transport)
             if secret := self.identity.channel_secret:
-                nursery.start_soon(grant, self._wishing, self.replica, secret, self.changes)
+                base = self.settings.base
+                nursery.start_soon(grant, self._wishing, self.replica, secret, base, self.changes)
             else:
                 nursery.start_soon(self._wishing.carry)
             while True:  # Heartbeats, retries and the watch on the weights all ride on this.

@@ -1,10 +1,12 @@
 """Make one patch from an older version to the current one: rebuild the older, and compare."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from pulsenet._checkpoint.diff import write_patch
 from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._checkpoint.replay import Replay
+from pulsenet._checkpoint.seed import Seed
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import BadDataError
 from pulsenet._format.layout import Layout, Segment
@@ -28,13 +30,24 @@ class _Unhashed:
         return None
 
 
-def merge(replica: Replica, secret: bytes, base: int, copy: Copy, on_progress: OnProgress) -> None:
+def merge(
+    replica: Replica,
+    secret: bytes,
+    base: int,
+    copy: Copy,
+    on_progress: OnProgress,
+    first_model: Path | None = None,
+) -> None:
     """Raises `BadDataError` or `OSError` if what it needs is damaged, or is collected meanwhile.
 
     It may run beside a publish, since the files of a copy are not reused while they are open.
+    `first_model` is a folder that stands in for the anchor of version 1, if that is gone.
     """
     store, record = replica.store, copy.record
-    replay = _rebuild(store, base)
+    if first_model and base == BASE_VERSION and base not in store.whole_anchors():
+        replay = _from_folder(store, first_model, on_progress)
+    else:
+        replay = _rebuild(store, base)
     start = replay.start if base == BASE_VERSION else None
     with open_all(copy.folder.files) as descriptors, store.merges.blobs.temporary() as path:
         made = write_patch(
@@ -60,6 +73,13 @@ def merge(replica: Replica, secret: bytes, base: int, copy: Copy, on_progress: O
         store.merges.expect(sign_merge(secret, statement))
         store.merges.blobs.add(base, made.patch, path)
     store.collect_merges(record.dense_bytes)
+
+
+def _from_folder(store: Store, path: Path, on_progress: OnProgress) -> Replay:
+    seed, record = Seed(path, on_progress), store.chain.record(BASE_VERSION)
+    if record and record.state != seed.manifest.state:
+        raise BadDataError(f"Version {BASE_VERSION} is no longer kept, and --base is not it.")
+    return Replay(seed.manifest, lambda s, into: seed.supply(seed.manifest.hash_of(s), into), [])
 
 
 def _rebuild(store: Store, version: int) -> Replay:

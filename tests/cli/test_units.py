@@ -1,13 +1,17 @@
 import pytest
 
 from pulsenet._errors import UsageError
-from pulsenet_cli.units import parse_duration, parse_rate
+from pulsenet_cli.units import parse_duration, parse_rate, parse_size
 
 RATES = {
     25e6: ["25MB/s", "25MB", " 25 MBps\n", "25Mbytes/s", "200Mbit", "200mbit/s", "200 Mbps"],
     125e6: ["1Gbit", "1Gb/s", "1GBits", ".125GB/s", "0.001Tbit"],
     2**20: ["1MiB/s", "1024KiB", "8Mibit"],
     10_000: ["10kB/s", "10KB/s", "80kbit", "10000B/s", "80000bps"],
+}
+SIZES = {
+    20 * 10**9: ["20GB", "20 gb", "20G", " 20000MB\n", ".02TB", "20000000000", "20 GBytes"],
+    20 * 2**30: ["20GiB", "20 gib", "20Gi", "20480MiB"],
 }
 DURATIONS = {
     1: ["1s", "1 second", "0.9s"],
@@ -79,3 +83,14 @@ def test_a_duration_is_neither_nothing_nor_endless(text):
 def test_a_vast_number_is_refused_without_being_repeated(parse, unit):
     with pytest.raises(UsageError, match=r"^.{,200}$"):
         parse("--option", "9" * 5000 + unit)
+
+
+@pytest.mark.parametrize(("text", "size"), spellings(SIZES))
+def test_a_size_is_read_as_it_is_spelled(text, size):
+    assert parse_size("--max-disk", text) == size
+
+
+@pytest.mark.parametrize("text", ["", "60", "4.5x", "-1GB", "1,5GB", "20Gbit", "20GB/s", "inf"])
+def test_what_is_no_size_is_refused_with_an_example(text):
+    with pytest.raises(UsageError, match=r"--max-disk .*60GB"):
+        parse_size("--max-disk", text)

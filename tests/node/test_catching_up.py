@@ -10,8 +10,10 @@ import trio
 
 from checkpoints import Run, files_of, flip_byte, write_safetensors
 from node.cluster import ask
-from pulsenet._format import control
+from pulsenet._format import control, wire
 from pulsenet._format.hashing import digest
+from pulsenet_daemon import granting
+from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.swarm import serving
 from pulsenet_daemon.transport import FETCH_PROTOCOL
 
@@ -69,6 +71,55 @@ async def test_a_merged_patch_comes_through_members_that_do_not_need_it(cluster,
     replies = fetched(cluster, "peer")
     await cluster.expect(await cluster.peer(via=["b"]))
     assert size_of(replies) < 0.25 * patches
+
+
+async def test_a_wish_that_nobody_answers_is_soon_given_up(cluster, autojump_clock, monkeypatch):
+    trainer, _ = await away(cluster, 2, 12)
+    cluster.network.cut("trainer", "peer")
+    await cluster.expect(parent := await cluster.peer("parent"))
+    await cluster.publish(trainer)
+    hear = parent._conversations._hear
+
+    async def deaf_to_wishes(neighbour, news):
+        await hear(neighbour, None if isinstance(news, wire.Wishes) else news)
+
+    monkeypatch.setattr(parent._conversations, "_hear", deaf_to_wishes)
+    await cluster.expect(await cluster.peer(via=["parent"]), seconds=4)
+
+
+async def test_a_wish_that_the_trainer_has_accepted_is_waited_for(
+    cluster, autojump_clock, monkeypatch
+):
+    _, patches = await away(cluster, 2, 12)
+    merge = granting._merge
+
+    async def slowly(*arguments):
+        await trio.sleep(6)
+        await merge(*arguments)
+
+    monkeypatch.setattr(granting, "_merge", slowly)
+    cluster.network.cut("trainer", "peer")
+    await cluster.expect(await cluster.peer("parent"))
+    replies = fetched(cluster, "peer")
+    await cluster.expect(await cluster.peer(via=["parent"]), seconds=10)
+    assert size_of(replies) < 0.25 * patches
+
+
+async def test_a_merged_patch_whose_holder_does_not_answer_is_passed_over(
+    cluster, autojump_clock, monkeypatch
+):
+    await away(cluster, 2, 12)
+    ask_neighbour, unanswered = Neighbour.ask, []
+
+    async def ask_in_vain(neighbour, request, limit):
+        if isinstance(request, wire.GetMerge):
+            unanswered.append(request)
+            await trio.sleep_forever()
+        return await ask_neighbour(neighbour, request, limit)
+
+    monkeypatch.setattr(Neighbour, "ask", ask_in_vain)
+    await cluster.expect(await cluster.peer(), seconds=4)
+    assert unanswered
 
 
 async def test_with_no_trainer_a_peer_takes_the_patches_at_once(cluster, autojump_clock):

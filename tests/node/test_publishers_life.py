@@ -148,6 +148,17 @@ async def test_with_recover_a_rescheduled_job_needs_no_command_and_keeps_its_bas
     assert (await cluster.publish(trainer)).version == version + 1
 
 
+async def test_a_seed_still_spares_the_download_after_the_job_has_moved(
+    cluster, autojump_clock, key_file
+):
+    settings = {"key_file": key_file, "recover": True, "base": cluster.run.step()}
+    trainer, _ = await following(cluster, steps=5, anchor_every=2, **settings)
+    await lose(cluster, trainer)
+    record = await cluster.publish(await cluster.trainer(**settings), pause=2)
+    await cluster.expect(late := await cluster.peer("late", seed=settings["base"]))
+    assert late.transport.bytes_received < record.dense_bytes / 5
+
+
 async def test_a_recovery_that_nobody_answered_is_the_next_publish(
     cluster, autojump_clock, key_file
 ):

@@ -23,6 +23,8 @@ NEW, ALONE, IDLE = {"head": None, "version": None}, {"neighbours": 0}, {"idle_se
         ({"version": 4} | ALONE, "syncing", "No other node"),
         ({"version": 4} | IDLE, "stuck", "^No node in touch has what version 5 needs"),
         ({"version": 4} | IDLE | ALONE, "stuck", "^No other node"),
+        ({"version": 2, "last_linked": 2} | IDLE, "stuck", "^No node in touch has the records"),
+        ({"is_trainer_lost": True}, "current", "^The trainer has gone silent"),
         ({"damaged": True}, "repairing", "Version 5 was damaged"),
         ({"damaged": True} | IDLE, "stuck", "^Version 5 is damaged here. No node in touch"),
         ({"fault": "The disk is full."}, "stuck", "^The disk is full.$"),

@@ -2,9 +2,10 @@ import msgpack
 import pytest
 
 from checkpoints import flip_byte
-from format.samples import CHANNEL, SECRET, signed_run
+from format.samples import CHANNEL, SECRET, record, signed_run
 from pulsenet._errors import NewerFormatError
 from pulsenet._format import limits
+from pulsenet._format.record import sign_record
 from pulsenet._format.signing import Domain, sign
 from pulsenet._store import chain as chain_module
 from pulsenet._store import records as records_module
@@ -121,3 +122,46 @@ def test_only_the_newest_records_are_kept(start, monkeypatch, first):
     chain.fill_in(RUN)
     assert list(chain.files.versions()) == ([8, 7, 6, 5] if first else [8, 7, 6, 5, 4])
     assert chain.newest_gap() is None
+
+
+def recovered(version, count=3):
+    first = sign_record(SECRET, record(version, parent=None, patch=None, since=version))
+    return [first, *signed_run(count - 1, after=first, since=version)]
+
+
+@pytest.mark.parametrize("before", [RUN, FORK], ids=["one branch", "the other"])
+def test_any_record_past_a_recovery_is_taken_and_filled_in_back_to_it(start, before):
+    after, chain = recovered(20_000), start(before)
+    assert chain.can_judge(after[2]) and not chain.can_judge(signed_run(20)[-1])
+    chain.extend(after[2:])
+    assert chain.newest_gap() == 20_001
+    chain.fill_in(after[:2])
+    assert (chain.newest_gap(), versions(start())) == (None, [20_002, 20_001, 20_000])
+    assert [each.version for each in chain.everything(20_000)] == [20_000, *range(8, 0, -1)]
+
+
+def test_what_came_before_a_recovery_neither_moves_the_head_nor_counts_as_a_fork(start):
+    chain = start([*RUN, *(after := recovered(20_000))])
+    chain.extend([*FORK, *recovered(10_000)])
+    assert chain.head == start().head == after[-1]
+
+
+@pytest.mark.parametrize(
+    ("held", "offered"),
+    [(RUN, recovered(5, 9)[-1]), (RUN, recovered(8)[0]), (recovered(5)[-1:], RUN[5])],
+    ids=["ahead", "level", "of the old history"],
+)
+def test_a_recovery_that_fell_short_is_a_fork(start, held, offered):
+    chain = start(held)
+    assert chain.can_judge(offered)
+    with pytest.raises(ForkError):
+        chain.extend([offered])
+
+
+def test_a_start_lists_no_more_of_a_long_chain_than_of_a_short_one(start, monkeypatch):
+    monkeypatch.setattr(records_module, "_PER_FOLDER", 2)
+    start(signed_run(40))
+    listed, numbers = [], records_module._numbers
+    monkeypatch.setattr(records_module, "_numbers", lambda p: listed.append(p.name) or numbers(p))
+    assert start().head_version == 40
+    assert {name for name in listed if name.isdecimal()} == {f"{20:09}"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pulsenet._store import guests, home
+from pulsenet._store import guests, home, keyfile
 from pulsenet._store.replica import Replica
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -24,3 +24,15 @@ def test_a_stored_node_keeps_its_contacts_revocations_and_merged_patch(tmp_path,
     (span,), record = replica.holdings.merged, replica.store.chain.record
     patch = replica.store.patch(span.part)
     assert (patch.base_manifest().state, patch.target) == (record(1).state, record(4).state)
+
+
+def test_a_stored_key_file_takes_its_channel_and_members_to_a_new_folder(tmp_path):
+    stored, key_file = RELEASED / "format-1-recovered", RELEASED / "format-1-recovered/channel.key"
+    identity = keyfile.trainer_identity(tmp_path, key_file)
+    keyfile.save_identity(tmp_path, key_file, identity)
+    assert home.trainer_identity(tmp_path) == home.trainer_identity(stored / "trainer")
+    assert [known.contact.id for known in home.read_contacts(tmp_path)] == ["peer"]
+    assert "departed" in guests.invited_names(tmp_path)
+    channel = identity.ticket.membership.channel
+    assert guests.Revocations(tmp_path, channel).next_generation("departed") == 1
+    assert home.is_unrecovered(tmp_path)
