@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint simulate crashes fuzz soak
 
 install: .venv/installed
 
@@ -10,6 +10,18 @@ demo: install $(if $(MODEL),.venv/installed-llm)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q
+
+simulate: .venv/installed-dev
+	$(BIN)/python tests/simulation/run.py $(ARGS)
+
+crashes: .venv/installed-dev
+	$(BIN)/python tests/crashes/sweep.py $(ARGS)
+
+fuzz: .venv/installed-dev .venv/installed-fuzz
+	$(BIN)/python tests/fuzz/run.py $(ARGS)
+
+soak: install
+	$(BIN)/python benchmarks/soak $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
