@@ -91,8 +91,9 @@ async def _check_alone(stage, past):
     for version, record_id in past.heads[-1:]:
         held = stage.victim.replica.store.chain.get(version)
         assert held and held.id == record_id, f"the record of version {version} was shown and lost"
-    if past.handed_out:
-        await wait(stage.victim, past.handed_out, timeout=PATIENCE)
+    is_trainer = stage.scenario.victim == "trainer"  # Nobody else has what it has just signed.
+    if owed := max(past.handed_out, stage.head if is_trainer else 0):
+        await wait(stage.victim, owed, timeout=PATIENCE)
     stage.witness.look()
     stage.check_no_leftovers()
 

@@ -43,7 +43,7 @@ def _check(recording, code, allowed):
         assert refusal.has_begun, "the run did not repeat its recording"
         if stage.victim:
             await _check_meanwhile(stage, refusal)
-        else:
+        elif code == errno.ENOSPC:  # No node starts on a read-only disk: it has to bind a socket.
             assert not stage.witness.past.handed_out, "a node that has a version cannot start"
 
         stage.on_mutation = lambda mutation: None

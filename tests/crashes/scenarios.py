@@ -5,6 +5,8 @@ from typing import NamedTuple
 import trio
 
 from crashes.stage import REST
+from node.cluster import ask
+from pulsenet._format import control
 
 
 class Scenario(NamedTuple):
@@ -31,6 +33,16 @@ def publish(stage):
     return stage.publish()
 
 
+async def roll_back(stage):
+    stage.witness.offer(stage.cluster.published[1])
+    await ask(stage.nodes["trainer"], control.Rollback(1))
+
+
+async def recover(stage):
+    stage.witness.offer(stage.cluster.published[stage.head])
+    await ask(stage.nodes["trainer"], control.Recover())
+
+
 def rest(stage):
     return trio.sleep(REST)
 
@@ -39,6 +51,7 @@ TRAINER, PEER = start("trainer"), start("peer")
 FOLLOWING = [TRAINER, PEER, publish, rest]
 AWAY = [*FOLLOWING, publish, stop("peer"), *[publish] * 9]
 OFTEN = {"anchor_every": 2}
+FRUGAL = {"max_disk": 520_000}  # Two copies fit, and no anchor.
 
 SCENARIOS = {
     "trainer-first": Scenario("trainer", [], FOLLOWING),
@@ -46,8 +59,13 @@ SCENARIOS = {
     "trainer-collect": Scenario("trainer", FOLLOWING + [publish] * 5, [publish, rest], OFTEN),
     "trainer-merge": Scenario("trainer", AWAY, [PEER, rest]),
     "trainer-restart": Scenario("trainer", [*FOLLOWING, publish, stop("trainer")], [TRAINER, rest]),
+    "trainer-frugal": Scenario("trainer", FOLLOWING, [publish], FRUGAL),
+    "trainer-rollback": Scenario("trainer", [*FOLLOWING, publish], [roll_back]),
+    "trainer-recover": Scenario("trainer", [*FOLLOWING, publish], [recover]),
     "peer-join": Scenario("peer", [TRAINER, publish, publish, publish], [PEER, rest]),
     "peer-follow": Scenario("peer", FOLLOWING, [publish]),
     "peer-collect": Scenario("peer", FOLLOWING + [publish] * 3, [publish, rest], OFTEN),
     "peer-merge": Scenario("peer", AWAY, [PEER, rest]),
+    "peer-frugal": Scenario("peer", FOLLOWING, [publish], peer=FRUGAL),
+    "peer-recover": Scenario("peer", [*FOLLOWING, publish], [recover, rest]),
 }

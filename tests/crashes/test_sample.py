@@ -11,10 +11,14 @@ from crashes.scenarios import SCENARIOS
 SEED = int(os.environ.get("SEED", "0"))
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_a_node_keeps_its_promises_when_a_write_fails(name, kind):
-    checks = list(points(name, kind, SEED).items())
-    for number, check in random.Random(f"{name} {kind} {SEED}").sample(checks, bool(checks)):
+def test_a_node_keeps_its_promises_when_a_write_fails(name):
+    chance = random.Random(f"{name} {SEED}")
+    # A missing sync shows best in what a power loss leaves at the very end.
+    sample = [("power", list(points(name, "power", SEED).items())[-1])]
+    for kind in chance.sample(list(KINDS), 3):
+        if checks := list(points(name, kind, SEED).items()):
+            sample.append((kind, chance.choice(checks)))
+    for kind, (number, check) in sample:
         print(f"python tests/crashes/sweep.py {name}:{kind}:{number} --seed {SEED}")
         check()
