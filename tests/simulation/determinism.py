@@ -53,6 +53,7 @@ def determined(seed):
         _uncollected(),
         mock.patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
         mock.patch("pulsenet._checkpoint.parallel._pool", InlinePool()),
+        mock.patch("pulsenet._disk.lease.holders", lambda folder: ["a reader"]),  # Not its pid.
         mock.patch("secrets.token_bytes", random.Random(f"secrets {seed}").randbytes),
         mock.patch("time.monotonic", clock.steady.current_time),
         mock.patch("time.time", clock.wall),

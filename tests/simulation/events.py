@@ -16,6 +16,7 @@ from checkpoints import flip_byte
 from memory_network import Bottleneck
 from pulsenet._disk import lease
 from pulsenet._format import control
+from simulation import upsets
 from simulation.disk import contents
 from simulation.lies import LIES, forgery
 
@@ -109,9 +110,8 @@ async def restart_in_a_transfer(world, promises):
 
 async def join_afresh(world, promises):
     async with (host := world.any_peer()).stopped():
-        if not promises.readers[host] and host.folder not in world.disk.writes_left:
-            shutil.rmtree(host.folder)
-            host.forget()
+        if promises.can_wipe(host):
+            host.wipe()
 
 
 async def damage_copy(world, promises, silently=False):
@@ -147,6 +147,16 @@ async def fill_disk(world, promises):
     await world.offer()
     await world.a_while()
     world.disk.writes_left.pop(folder, None)
+
+
+async def limit_disk(world, promises):
+    """Files take whole blocks, so this is from too little for two copies to nearly enough."""
+    async with (host := world.any_host()).stopped():
+        host.settings["max_disk"] = world.chance.randint(50_000, 150_000)
+    await publish_burst(world, promises)
+    await world.a_while()
+    async with host.stopped():
+        host.settings["max_disk"] = None
 
 
 async def slow_disk(world, promises):
@@ -249,6 +259,10 @@ EVENTS = {  # Each with its weight.
     "publish a burst": (2, publish_burst),
     "publish dense": (3, publish_dense),
     "publish a new layout": (3, publish_new_layout),
+    "roll back": (2, upsets.roll_back),
+    "recover": (1, upsets.recover),
+    "lose the trainer's folder": (1, upsets.lose_trainer),
+    "restore the trainer from a backup": (1, upsets.restore_trainer),
     "lose gossip": (2, lose_gossip),
     "delay gossip": (2, delay_gossip),
     "forge gossip": (2, forge_gossip),
@@ -265,6 +279,7 @@ EVENTS = {  # Each with its weight.
     **{f"damage {kind}": (2, partial(damage_stored, pattern=f"store/{kind}")) for kind in _STORED},
     "damage the position": (2, partial(damage_stored, pattern="position")),
     "fill a disk": (3, fill_disk),
+    "limit a disk": (2, limit_disk),
     "slow disks": (2, slow_disk),
     **{name: (0.7, partial(lie, protocol=on, twist=how)) for name, (on, how) in LIES.items()},
     "hold a lease": (2, partial(hold, leased=True)),

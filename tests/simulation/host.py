@@ -1,5 +1,6 @@
 """One machine: its folders, the node that runs on it for now, and what was done to it."""
 
+import shutil
 from contextlib import asynccontextmanager, suppress
 
 import trio
@@ -13,10 +14,13 @@ class Host:
         self.cluster, self.name, self.settings = cluster, name, settings
         self.folder = cluster.folder / name
         self.node, self._calls, self._switch = None, set(), trio.StrictFIFOLock()
-        self.forget()
+        self._forget()
 
-    def forget(self):
-        """With an empty data folder, it is a new node."""
+    def wipe(self):
+        shutil.rmtree(self.folder)
+        self._forget()
+
+    def _forget(self):
         self.version = self.head = 0  # The highest so far.
         self.copies = []  # Every folder that it has handed out.
         self.damaged = {}  # Files and copies, each with whether it was done silently.

@@ -1,5 +1,6 @@
 """The six promises, judged by plain bytes and counts, with none of pulsenet's hashes."""
 
+import math
 from collections import Counter
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import trio
 from simulation.disk import bytes_in, contents, link_in, open_descriptors
 
 CONVERGENCE_SECONDS = 90
+LONGEST_SECONDS = 600  # Of a schedule.
 UNEXPLAINED_SECONDS = 30
 MODELS_ON_DISK = 10  # For each node, and one more for each reader.
-TASKS_PER_LINK_END, TASKS_PER_NODE, STREAMS_PER_LINK_END = 20, 20, 8
+TASKS_PER_LINK_END, TASKS_PER_NODE, STREAMS_PER_LINK_END = 20, 30, 8
 DESCRIPTORS_PER_NODE = 8
 JOBS = 20_000  # In a schedule. It ends a loop in which no time passes.
 
@@ -18,12 +20,19 @@ JOBS = 20_000  # In a schedule. It ends a loop in which no time passes.
 class Promises:
     def __init__(self, world):
         self.world, self.records, self.readers = world, {}, Counter()
-        self._seen, self._quiet_since, self._jobs = {}, {}, 0
+        self.forks_after = math.inf  # The version of the oldest backup that was restored.
+        self._signed, self._seen, self._quiet_since, self._jobs = [], {}, {}, 0
         self._descriptors = open_descriptors()
 
     def require(self, promise, holds, otherwise):
         if not holds:
             self.world.trace.fail(f"promise {promise}: {otherwise}")
+
+    def may_fork(self, version):
+        return version > self.forks_after
+
+    def can_wipe(self, host):
+        return not self.readers[host] and host.folder not in self.world.disk.writes_left
 
     def after_job(self):
         self._jobs += 1
@@ -41,21 +50,27 @@ class Promises:
     async def watch(self):
         while True:
             await trio.sleep(1)
+            self.require(4, trio.current_time() < LONGEST_SECONDS, "a command never returns")
             self._check_bounds()
             for host in self.world.hosts:
                 self._check_reason(host)
 
     def check_located(self, host, path, record):
         if not host.damaged.get(path):  # Silent damage shows only when the copy is next hashed.
-            self._check_bytes(host, path, record)
+            self._check_bytes(path, record)
 
     def check_held(self, host, path, is_same):
         self.require(3, is_same or path in host.damaged, f"{path} changed under its reader")
 
-    async def converge(self):
-        """Or name what the schedule has destroyed everywhere."""
+    async def converge(self, is_scrubbed):
+        """Or name what the schedule has destroyed everywhere.
+
+        With `is_scrubbed`, silent damage must be gone too, which takes long.
+        """
         deadline = trio.current_time() + CONVERGENCE_SECONDS
-        while behind := [host for host in self.world.hosts if not self._is_at_head(host)]:
+        while behind := [h for h in self.world.hosts if not self._is_at_head(h, is_scrubbed)]:
+            if self.world.is_trainer_replaced and self._asks_to_recover():
+                await self.world.recover()
             if not any(map(self._holds_head, self.world.hosts)):
                 return "the head's weights"
             if self._is_a_record_lost(after=min(host.head for host in behind)):
@@ -82,40 +97,46 @@ class Promises:
         self.require(2, version >= host.head or is_lost, f"{host.name}'s head fell to {version}")
         host.head = version
         if head:
-            first = self.records.setdefault(version, head)
-            self.require(2, first.encoded == head.encoded, f"version {version} has two records")
+            is_only = self.records.setdefault(version, head).encoded == head.encoded
+            self.require(2, is_only or self.may_fork(version), f"version {version} has two records")
+            self._signed.append(head.record)
 
     def _check_copy(self, host, path, record):
         version = record.version
         self.world.trace.note(f"  {host.name} hands out {path.name}")
         self.require(2, version >= host.version, f"{host.name} went back to version {version}")
         host.version = version
+        if path not in host.copies and (limit := host.settings.get("max_disk")):
+            self.require(5, bytes_in(host.folder) <= limit, f"{host.name} is over its disk limit")
         host.copies.append(path)
-        self._check_bytes(host, path, record)
+        self._check_bytes(path, record)
         self._check_disk(host)
 
     def _check_link(self, host, path):
-        signed = self.records.get(int(path.name[1:].partition("-")[0]))
-        self.require(1, signed, f"{path} is current, and was never signed")
-        if signed:
-            self.require(2, signed.version >= host.version, f"`current` went back to {path}")
-            self._check_bytes(host, path, signed.record)
+        version, found = int(path.name[1:].partition("-")[0]), contents(path)
+        steps = {record.step for record in self._signed if record.version == version}
+        is_whole = any(found == self.world.offered[step] for step in steps)
+        self.require(1, is_whole, f"{path} is current, and is not what was published")
+        self.require(2, version >= host.version, f"`current` went back to {path}")
 
-    def _check_bytes(self, host, path, record):
-        signed = self.records.get(record.version)
-        self.require(2, signed and signed.record == record, f"{path} has a record of its own")
+    def _check_bytes(self, path, record):
+        self.require(2, record in self._signed, f"{path} has a record of its own")
         self.require(1, self._is_whole(path, record), f"{path} is not what was published")
 
     def _is_whole(self, path, record):
         return contents(path) == self.world.offered[record.step]
 
-    def _is_at_head(self, host):
+    def _is_at_head(self, host, is_scrubbed):
         status = host.node.status()
         if (status.state, status.version) != ("current", max(self.records)):
             return False
         path = Path(status.path)
-        is_good = host.damaged.get(path) or self._is_whole(path, self._head)
+        is_good = (host.damaged.get(path) and not is_scrubbed) or self._is_whole(path, self._head)
         return is_good and link_in(host.folder) == path.name
+
+    def _asks_to_recover(self):
+        """The one command that is allowed, and only for a trainer that has lost its folder."""
+        return "pulsenet recover" in (self.world.hosts[0].node.status().reason or "")
 
     def _holds_head(self, host):
         """As a whole copy, or in a store that nothing has touched."""

@@ -17,7 +17,6 @@ from simulation.world import World
 
 FEWEST_EVENTS, MOST_EVENTS = 10, 16
 GAPS_SECONDS = 0, 0.01, 0.1, 0.5
-LONGEST_SECONDS = 600
 
 
 class Outcome(NamedTuple):
@@ -42,7 +41,7 @@ async def _run(folder, chance, clock, trace, events):
     world = World(folder, None, chance, clock, trace)
     promises = Promises(world)
     try:
-        with trace.scope, trio.fail_after(LONGEST_SECONDS), world.disk.mounted(promises.after_job):
+        with trace.scope, world.disk.mounted(promises.after_job):
             async with trio.open_nursery() as world.nursery:
                 world.nursery.start_soon(promises.watch)
                 await _play(world, promises, events)
@@ -66,5 +65,5 @@ async def _play(world, promises, events):
             events[name] += 1
             faults.start_soon(EVENTS[name][1], world, promises)
     world.trace.note("calm")
-    if lost := await promises.converge():
+    if lost := await promises.converge(is_scrubbed=chance.random() < 0.2):
         events[f"(no convergence is due: {lost} destroyed everywhere)"] += 1

@@ -21,7 +21,9 @@ class World(Cluster):
         self.chance, self.clock, self.trace, self.disk = chance, clock, trace, Disk(chance)
         self.run = Run(folder / "run", TENSOR_SIZES, seed=chance.getrandbits(32))
         self.offered = {}  # Checkpoints by step. A publish that fails may still have signed one.
-        self.hosts = [Host(self, "trainer", anchor_every=chance.choice([None, 2, 3]))]
+        choices = {"anchor_every": chance.choice([None, 2, 3]), "recover": chance.random() < 0.3}
+        self.hosts = [Host(self, "trainer", key_file=folder / "channel.key", **choices)]
+        self.is_trainer_replaced = False
         self.hosts += [Host(self, f"peer-{number}") for number in range(chance.choice([2, 3]))]
         self.lies, self.delays, self.bottlenecks = {}, {}, {}  # By the host's name.
         self.fetches = {host.name: Changes() for host in self.hosts}
@@ -50,6 +52,10 @@ class World(Cluster):
         with open_all(select(checkpoint).files) as descriptors:
             request = control.Publish(list(descriptors), step, {})
             return await self.hosts[0].ask(request, descriptors)
+
+    async def recover(self):
+        await self.hosts[0].ask(control.Recover())
+        await self.offer()
 
     def _carry(self, sender, receiver, protocol, message):
         if lie := self.lies.get(sender):
