@@ -53,7 +53,10 @@ class Builder:
         await self._read_seed()
         failed: Failed = set()
         may_wish, self._no_room = True, None
-        while route := await self._plan(lowest, self._chain.head_version, failed):
+        while route := (  # A search from the head ends at a recovery, or at a lost record.
+            await self._plan(lowest, self._chain.head_version, failed)
+            or await self._plan(lowest, lowest, failed)
+        ):
             if may_wish and await self._wish_to_better(route):
                 may_wish = False
             elif folder := await self._follow(route, failed):

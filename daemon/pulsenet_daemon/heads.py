@@ -78,7 +78,7 @@ class Heads:
             while await self._fill_gap(neighbour, oldest):
                 pass
             if eager:
-                await self._fill_gap(neighbour, 1)
+                await self._fill_gap(neighbour, 1, durable=False)  # No rebuild depends on these.
             neighbour.conflict, neighbour.is_forked, self.fault = None, False, None
         except (ForkError, NewerFormatError) as conflict:
             if neighbour.conflict is None:
@@ -109,12 +109,12 @@ class Heads:
             self._changes.notify()
         return True
 
-    async def _fill_gap(self, neighbour: Neighbour, oldest: int) -> bool:
+    async def _fill_gap(self, neighbour: Neighbour, oldest: int, durable: bool = True) -> bool:
         gap = self._chain.newest_gap()
         if gap is None or gap < oldest:
             return False
         records = await self._ask(neighbour, max(gap - RECORDS_PER_REPLY + 1, oldest), gap)
-        await trio.to_thread.run_sync(self._chain.fill_in, records)
+        await trio.to_thread.run_sync(self._chain.fill_in, records, durable)
         return self._chain.newest_gap() != gap
 
     async def _ask(self, neighbour: Neighbour, first: int, last: int) -> list[Signed]:

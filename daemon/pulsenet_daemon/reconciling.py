@@ -136,7 +136,7 @@ class Reconciler:
         """Move to the newest version in reach, once."""
         await self._inspect()
         replica, head = self._replica, self._replica.store.chain.head
-        lowest = replica.position + bool(replica.current)
+        lowest = max(replica.position, replica.current.record.version + 1 if replica.current else 0)
         if not head or head.version < lowest:
             return
         if built := await self._builder.newest(lowest):

@@ -18,6 +18,7 @@ class Blobs:
         self.folder, self._on_loss = folder, on_loss
         folder.mkdir(exist_ok=True)
         files.remove_temporaries(folder)
+        files.sync(folder)  # A node that was killed may have left a name unsynced.
 
     def roots(self) -> dict[int, bytes]:
         names = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.iterdir()))

@@ -100,14 +100,14 @@ class Chain:
         self._unbroken_from = gap + 1
         return gap if gap in wanted else None
 
-    def fill_in(self, records: Sequence[Signed]) -> None:
+    def fill_in(self, records: Sequence[Signed], durable: bool = True) -> None:
         """Add ancestors of records that are held, given oldest first."""
-        with self._writing:
-            for signed in reversed(records):
+        for signed in reversed(records):
+            with self._writing:
                 child = self.get(signed.version + 1)
                 is_wanted = signed.version in self._wanted() and not self.get(signed.version)
                 if is_wanted and child and child.follows(signed):
-                    self._write(signed, durable=False)
+                    self._write(signed, durable=durable)
 
     def expected(self) -> Iterator[int]:
         """The versions that have a file, or had one, newest first."""

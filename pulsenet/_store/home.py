@@ -142,7 +142,7 @@ def save_identity(folder: Path, identity: Identity) -> None:
     files.remove_temporaries(folder)
     if not has_identity(folder) or _read_identity(folder) != identity:
         files.write_file(folder / _IDENTITY, messages.encode(identity), mode=0o600)
-        files.sync(folder.parent)
+    files.sync(folder.parent)
 
 
 def has_identity(folder: Path) -> bool:

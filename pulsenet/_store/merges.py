@@ -35,7 +35,7 @@ class Merges:
 
     def expect(self, signed: SignedMerge) -> None:
         with self._lock:
-            files.write_file(self._path(signed.merge.base), signed.encoded, durable=False)
+            files.write_file(self._path(signed.merge.base), signed.encoded)
             self._signed[signed.merge.base] = signed
 
     def take_stock(self) -> None:

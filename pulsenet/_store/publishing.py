@@ -95,6 +95,7 @@ def publish(
     except BaseException:
         store.drop_unsigned()
         raise
+    replica.take_stock()
     replica.switch(record, folder)
     return signed
 

@@ -19,6 +19,8 @@ class RecordFiles:
         folder.mkdir(exist_ok=True)
         files.remove_temporaries(folder)
         files.sync(folder)
+        for group in _numbers(folder)[:1]:
+            files.sync(self._group(group))
 
     def versions(self, newest: int = 2**62) -> Iterator[int]:
         """Of the files that there are, from `newest` down."""

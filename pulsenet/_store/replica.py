@@ -96,7 +96,7 @@ class Replica:
         """Hash the copy if it may have changed, and withdraw it if it has."""
         self.store.restore_folders()
         self.copies.folder.mkdir(parents=True, exist_ok=True)
-        if not self._resumed:
+        if not (self._resumed or self.copy):
             self._resume(on_progress)
         elif (copy := self.copy) and (self.is_doubted or copy.stamps != copy.folder.stamps()):
             self._check(copy.record, copy.folder, on_progress)
@@ -200,5 +200,5 @@ class Replica:
         self.copy = Copy(record, folder, stamps, damaged)
         if damaged:
             log.warning("%s is damaged, so it is withdrawn.", folder.path / damaged[0])
-        self.copies.point_at(None if damaged else folder.path)
         self.take_stock()
+        self.copies.point_at(None if damaged else folder.path)
