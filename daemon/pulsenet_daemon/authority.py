@@ -1,5 +1,8 @@
 """Whether this trainer may sign the next version."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import trio
@@ -17,8 +20,8 @@ class Authority:
         self._data_dir, self._replica, self._chain = data_dir, replica, replica.store.chain
         self._neighbours = neighbours
         self._is_unrecovered = home.is_unrecovered(data_dir)
-        self.is_recovering = False  # The next record is to be a recovery.
-        self.has_signed = False  # Since it started.
+        self._is_recovering = False  # The next record is to be a recovery.
+        self.is_starting = True  # It has yet to ask the members.
 
     @property
     def objection(self) -> str | None:
@@ -29,12 +32,27 @@ class Authority:
             heard=max(heard, default=0),
             is_unrecovered=self._is_unrecovered,
         )
-        return None if self.is_recovering else recovery.objection(known)
+        return None if self._is_recovering else recovery.objection(known)
 
     @property
     def should_recover(self) -> bool:
         is_forked = any(each.is_forked for each in self._neighbours.linked())
-        return bool(self.objection) or (is_forked and not self.is_recovering)
+        return bool(self.objection) or (is_forked and not self._is_recovering)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether nothing has ever been published on the channel."""
+        return not (self._taken or self.objection or self._is_recovering)
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Make the next record a recovery, inside the block or after it, unless the block fails."""
+        self._is_recovering = True
+        try:
+            yield
+        except BaseException:
+            self._is_recovering = False
+            raise
 
     async def before_learning(self, signed: Signed) -> None:
         """A later record than any here shows that there may be later ones still."""
@@ -42,17 +60,18 @@ class Authority:
             await trio.to_thread.run_sync(home.mark_unrecovered, self._data_dir)
             self._is_unrecovered = True
 
-    def recovery_version(self) -> int | None:
-        """None for an ordinary next version. Raises if there may be neither."""
+    def check(self) -> None:
         if objection := self.objection:
             raise PulsenetError(objection)
-        heard = [each.head for each in self._neighbours.linked()]
-        return recovery.version_after(max([self._taken, *heard])) if self.is_recovering else None
+
+    def recovery_version(self) -> int | None:
+        """None for an ordinary next version."""
+        highest = max([self._taken, *(each.head for each in self._neighbours.linked())])
+        return recovery.version_after(highest, time.time()) if self._is_recovering else None
 
     async def note_signed(self, signed: Signed) -> None:
-        self.has_signed = True
         if signed.record.is_recovery:
-            self.is_recovering = self._is_unrecovered = False
+            self._is_recovering = self._is_unrecovered = False
             await trio.to_thread.run_sync(home.mark_recovered, self._data_dir)
 
     @property

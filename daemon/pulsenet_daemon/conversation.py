@@ -103,6 +103,7 @@ class Conversations:
             while True:
                 encoded = await stream.receive(limits.MESSAGE_BYTES, SILENCE_SECONDS)
                 news = messages.decode_any(encoded, wire.News, "A report", skip_unknown=True)
+                neighbour.seems_frozen = False
                 await self._hear(neighbour, news)
                 neighbour.last_seen = time.time()
         except NewerFormatError as error:

@@ -70,14 +70,14 @@ class Gatherer:
     async def gather(self, route: Route, missing: Sequence[Segment] | None) -> Recipe:
         """`missing` are the target's segments that are wanted, or None for all."""
         copy, read = self._replica.copy, None
-        share = 1 if missing is None else sum(s.size for s in missing) / route.target.dense_bytes
-        room = await trio.to_thread.run_sync(make_room_for_route, self._replica, route, share)
         if copy and route.start.kind is Kind.OWN_COPY:
             start, read = copy.folder.manifest, copy.folder.read
         elif route.start.kind is Kind.SEED:
             start = await self._seeded_manifest(route)
         else:
             start = await self._manifest(route.start)
+        segments = start.layout.segments if missing is None else missing
+        room = await trio.to_thread.run_sync(make_room_for_route, self._replica, route, segments)
         patches = await self._patches(route.steps)
         replay = await trio.to_thread.run_sync(Replay, start, read or self._reader(start), patches)
         if not route.start.is_remote:

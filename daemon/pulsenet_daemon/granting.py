@@ -23,6 +23,7 @@ log = logging.getLogger("pulsenet.node")
 async def grant(
     wishing: Wishing, replica: Replica, secret: bytes, first_model: Path | None, changes: Changes
 ) -> None:
+    warned = None
     while True:
         changed, copy = changes.upcoming, replica.current
         wishes = wishing.unheld(_standing_wishes(replica))
@@ -32,7 +33,9 @@ async def grant(
             await changed.wait()
             continue
         began = time.monotonic()
-        await _merge(replica, secret, wish.base, copy, first_model)
+        fault = await _merge(replica, secret, wish.base, copy, first_model)
+        if fault and fault != warned:
+            log.warning("%s", warned := fault)
         if not granted(wish, replica.holdings.merged):
             wishing.refused.add(wish)
         changes.notify()
@@ -47,7 +50,8 @@ def _standing_wishes(replica: Replica) -> list[Wish]:
 
 async def _merge(
     replica: Replica, secret: bytes, base: int, copy: Copy, first_model: Path | None
-) -> None:
+) -> str | None:
+    """Say why not, if it cannot."""
     try:
         with explained():
             work = partial(merge, replica, secret, base, copy, first_model=first_model)
@@ -55,4 +59,5 @@ async def _merge(
         log.info("Versions %d to %d are merged into one patch.", base, copy.record.version)
     except PulsenetError as error:
         loss = " So --seed saves a new host little." if base == BASE_VERSION else ""
-        log.warning("No merged patch from version %d can be made. %s%s", base, error, loss)
+        return f"No merged patch from version {base} can be made. {error}{loss}"
+    return None

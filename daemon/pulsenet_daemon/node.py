@@ -100,6 +100,7 @@ class Node:
         )
 
     async def run(self) -> None:
+        self.pulse.begin()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.reconciler.run)
             nursery.start_soon(mending.keep_scrubbing, self.replica, self.reconciler.audit)
@@ -247,7 +248,7 @@ class Node:
     @property
     def _objection(self) -> str | None:
         """With --recover, a node that has just started is already on its way."""
-        if not self.is_trainer or (self.settings.recover and not self.authority.has_signed):
+        if not self.is_trainer or (self.settings.recover and self.authority.is_starting):
             return None
         objection = self.authority.objection
         return objection and (f"{self.rivalry} {objection}" if self.rivalry else objection)

@@ -12,6 +12,7 @@ from pulsenet._errors import PulsenetError
 from pulsenet._format import control
 from pulsenet._format.record import check_labels
 from pulsenet._store.publishing import Offer
+from pulsenet._store.space import NoRoomError
 from pulsenet_daemon import recovering
 from pulsenet_daemon.handover import keep_members
 from pulsenet_daemon.locating import held_version
@@ -25,6 +26,7 @@ log = logging.getLogger("pulsenet.node")
 async def publish(
     node: Node, secret: bytes, request: control.Publish, descriptors: Mapping[str, int]
 ) -> control.Publication:
+    await recovering.until_recovered(node)
     async with node.publishing:
         await _prepare(node, secret)
         return await _publish(node, secret, request, {**node.companions, **descriptors})
@@ -39,7 +41,12 @@ async def rollback(node: Node, secret: bytes, version: int, held: ExitStack) -> 
                 + (f"The newest is {head}." if head else "Nothing is published yet.")
             )
         located = await held_version(node, control.Locate(version, None, patient=False), held)
-        return await sign_again(node, secret, *located)
+        try:
+            return await sign_again(node, secret, *located)
+        except NoRoomError as error:
+            raise PulsenetError(
+                f"A rollback needs room for a third copy. {error.remedy}"
+            ) from error
 
 
 async def run(node: Node, secret: bytes) -> None:
@@ -74,8 +81,7 @@ async def _attempt(node: Node, secret: bytes, is_due: bool) -> None:
 async def _prepare(node: Node, secret: bytes) -> None:
     """A trainer that takes a channel over must not put the base over newer weights."""
     await recovering.settle(node, secret)
-    is_new = not (node.replica.store.chain.highest or node.authority.objection)
-    if node.settings.base and is_new and not node.authority.is_recovering:
+    if node.settings.base and node.authority.is_new:
         with open_all(select(node.settings.base).files) as descriptors:
             await _publish(node, secret, control.Publish([], None, {}), descriptors)
 

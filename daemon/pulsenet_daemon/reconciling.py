@@ -56,15 +56,16 @@ class Reconciler:
                 self._changes.notify()
             await changed.wait()
 
-    async def publish(self, work: Callable[[OnProgress], Signed]) -> Signed:
+    async def publish(self, prepare: Callable[[], Callable[[OnProgress], Signed]]) -> Signed:
+        """`prepare` gives the blocking work, once the node has caught up."""
         async with self._turn():
             try:
                 await self._catch_up()
-                return await self._activity.run("Publishing", work)
+                return await self._activity.run("Publishing", prepare())
             except BadDataError:  # The base is damaged, and is repaired as on any peer.
                 self._replica.doubt()
                 await self._catch_up()
-                return await self._activity.run("Publishing", work)
+                return await self._activity.run("Publishing", prepare())
 
     async def rebuild(
         self, version: int, hold: Callable[[Folder], None]

@@ -4,12 +4,15 @@ Hold `node.publishing` around each call.
 """
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
 import trio
 
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._errors import PulsenetError
 from pulsenet._format.control import Publication
 from pulsenet._format.record import Record, Signed
 from pulsenet._rules.surprises import surprises
@@ -22,15 +25,17 @@ log = logging.getLogger("pulsenet.node")
 async def sign(node: Node, secret: bytes, offer: Offer) -> Publication:
     replica, authority = node.replica, node.authority
 
-    def work(on_progress: OnProgress) -> Signed:
-        recovery = authority.recovery_version()  # Peers may have had news meanwhile.
-        return publish(replica, secret, offer, node.settings.anchor_every, on_progress, recovery)
+    def prepare() -> Callable[[OnProgress], Signed]:
+        authority.check()  # Peers may have had news meanwhile.
+        every, recovery = node.settings.anchor_every, authority.recovery_version()
+        return partial(publish, replica, secret, offer, every, recovery=recovery)
 
-    authority.recovery_version()
+    authority.check()
     before = replica.copy.folder.manifest.layout if replica.copy else None
-    signed = await node.reconciler.publish(work)
+    signed = await node.reconciler.publish(prepare)
     with trio.CancelScope(shield=True):
         await authority.note_signed(signed)
+    node.changes.notify()
     record = signed.record
     log.info("Version %d is published%s.", record.version, ", as a recovery" * record.is_recovery)
     await node.transport.announce(signed.encoded)
@@ -49,5 +54,9 @@ async def sign(node: Node, secret: bytes, offer: Offer) -> Publication:
 async def sign_again(node: Node, secret: bytes, record: Record, folder: Folder) -> Publication:
     """Make an earlier version the next. A copy's files are not reused while they are open."""
     with open_all(folder.files) as descriptors:
-        source = await trio.to_thread.run_sync(Source, descriptors)
-        return await sign(node, secret, Offer(source, record.step, record.labels, record))
+        try:
+            source = await trio.to_thread.run_sync(Source, descriptors)
+            return await sign(node, secret, Offer(source, record.step, record.labels, record))
+        except PulsenetError:
+            node.replica.doubt()  # So that a damaged copy is repaired before the next try.
+            raise

@@ -18,7 +18,8 @@ from pulsenet_daemon.work import Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
 
-_ANSWER_SECONDS = 3
+_ANSWER_SECONDS = 2
+_PARENTS_TRIED = 2
 
 
 class Wishing:
@@ -45,8 +46,13 @@ class Wishing:
         self._own.append(hope.wish)
         self._changes.notify()
         try:
-            with trio.move_on_after(_ANSWER_SECONDS):  # Somebody on the way may be frozen.
-                await self._changes.until(lambda: is_settled() or self._is_accepted(hope.wish))
+            for _ in range(_PARENTS_TRIED):
+                self._tree.refresh()
+                with trio.move_on_after(_ANSWER_SECONDS):
+                    await self._changes.until(lambda: is_settled() or self._is_accepted(hope.wish))
+                    break
+                if parent := self._tree.parent:  # It, or somebody beyond it.
+                    parent.seems_frozen = True
             with trio.move_on_after(hope.seconds if self._is_accepted(hope.wish) else 0):
                 await self._changes.until(is_settled)
         finally:
@@ -103,5 +109,6 @@ class Wishing:
         return sorted(wish for wish in wishes if not granted(wish, self._replica.holdings.merged))
 
     def _on_offer(self, wish: Wish) -> Span | None:
-        holdings = self._replica.holdings, *(each.holdings for each in self._neighbours)
+        awake = (each for each in self._neighbours if not each.seems_frozen)
+        holdings = self._replica.holdings, *(each.holdings for each in awake)
         return granted(wish, (span for each in holdings for span in each.merged))

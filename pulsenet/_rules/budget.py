@@ -1,14 +1,14 @@
 """How much disk a node may use, and what it gives up first to stay within that."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
-from pulsenet._format.layout import Layout
+from pulsenet._format.layout import Segment
 from pulsenet._rules.anchoring import ANCHORS_KEPT, offered
 
 _DEFAULT_MODELS = 4.5  # Two copies, three anchors while one is cut, and patches.
 _LEAST_DEFAULT = 64_000_000  # A tiny model's files are mostly overhead.
-BF16_PACKED = 0.7
+_BF16_PACKED = 0.7
 _PATCHES_WITHOUT_ANCHOR = 48
 
 
@@ -17,21 +17,30 @@ class Kept(NamedTuple):
     first_patch: int
     merged: bool = True
 
+    @property
+    def is_harmless(self) -> bool:
+        """Whether every way to rebuild the version is left."""
+        return self.merged
 
-def default_limit(dense_bytes: int, record_bytes: int) -> int:
-    return max(round(_DEFAULT_MODELS * dense_bytes), _LEAST_DEFAULT) + record_bytes
+
+def default_limit(dense_bytes: int) -> int:
+    return max(round(_DEFAULT_MODELS * dense_bytes), _LEAST_DEFAULT)
 
 
-def anchor_bytes(layout: Layout) -> int:
-    """About the most that an anchor takes. Other dtypes may not pack at all."""
-    return round(sum(s.size * (BF16_PACKED if s.dtype == "BF16" else 1) for s in layout.segments))
+def packed_bytes(segments: Iterable[Segment]) -> int:
+    """About the most that they take in the store. Other dtypes may not pack at all."""
+    return round(sum(s.size * (_BF16_PACKED if s.dtype == "BF16" else 1) for s in segments))
+
+
+def headroom(dense_bytes: int, patch_bytes: int) -> int:
+    """For the next patches. With less, a new anchor would be given up again at once."""
+    return round(max(0.03 * dense_bytes, min(8 * patch_bytes, patch_bytes + 0.2 * dense_bytes)))
 
 
 def choices(version: int, whole: Set[int], in_demand: Set[int], base: Set[int]) -> Iterator[Kept]:
     """All that is worth keeping beside the copy of a version, and then ever less of it.
 
-    `base` is the anchor that is wanted for good. While `merged` holds, no way to rebuild the
-    version has been given up. Patches that lead on from it are always kept.
+    `base` is the anchor that is wanted for good. Patches that lead on from the version always stay.
     """
     newest = sorted(whole)[-ANCHORS_KEPT:]
     anchors = frozenset(offered(whole, in_demand)) | (base & whole)

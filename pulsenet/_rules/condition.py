@@ -66,7 +66,7 @@ def _no_neighbour(dial_error: str | None) -> str:
 def _unlinked(head: int) -> str:
     return (
         f"No node in touch has the records that lead from here to version {head}. Give the "
-        "trainer's address with --peer, or join again with an empty data folder."
+        "trainer's address with --peer, or run `pulsenet recover` on the trainer."
     )
 
 

@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
-_STRIDE = 10_000  # More versions than a peer that is out of touch could be ahead.
-_MOST_STRIDES = 100
+_LEAST_JUMP = 1000
+_YEAR_2026 = 1_767_225_600  # Counted from here, a version fits in 32 bits.
 
 _REMEDY = "Check that no other trainer uses this key, and run `pulsenet recover`."
 
@@ -32,6 +32,8 @@ def objection(known: Knowledge) -> str | None:
     return None
 
 
-def version_after(highest: int) -> int:
-    """By chance, so that two recoveries that know nothing of each other seldom meet."""
-    return (highest // _STRIDE + 1 + random.randint(1, _MOST_STRIDES)) * _STRIDE
+def version_after(highest: int, now: float) -> int:
+    """Past what is known, and past what may not be: a run takes less than a step a second, so its
+    numbers stay behind the clock. With a wrong clock, chance keeps two recoveries apart.
+    """
+    return max(int(now) - _YEAR_2026, highest + _LEAST_JUMP + random.randrange(_LEAST_JUMP))

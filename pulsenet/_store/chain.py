@@ -11,7 +11,7 @@ from pulsenet._format import limits
 from pulsenet._format.record import Record, Signed, verify_record
 from pulsenet._store.records import RecordFiles
 
-_CACHED = 128  # Enough for the patches that a node keeps.
+_CACHED = 1024
 
 
 class ForkError(PulsenetError):

@@ -1,20 +1,17 @@
 """Cut anchors, and collect what is spare or no longer fits. Only the replica's owner may."""
 
-from collections.abc import Iterator
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._errors import BadDataError
-from pulsenet._format.layout import Layout
+from pulsenet._format.layout import Layout, Segment
 from pulsenet._rules import budget
 from pulsenet._rules.anchoring import needs_anchor
 from pulsenet._rules.budget import Kept
 from pulsenet._rules.planner import Route
 from pulsenet._store.replica import Copy, Replica
 from pulsenet._store.space import Room
-
-_SHARE_FOR_PATCHES = 0.03  # Of the dense size. With less, an anchor would be dropped at once.
 
 
 def tidy(replica: Replica, on_progress: OnProgress) -> None:
@@ -40,18 +37,23 @@ def tidy(replica: Replica, on_progress: OnProgress) -> None:
     replica.tidied = folder.path, losses
 
 
-def make_room(replica: Replica, size: int, dense: int) -> Room:
+def make_room(replica: Replica, size: int, dense: int, keeps_patch: bool = False) -> Room:
     """For `size` more bytes in the store and a next copy of `dense`, at the least sacrifice.
 
     If nothing would do, nothing is given up. The result says what is left before those bytes.
+    With `keeps_patch`, the newest patch stays, which neighbours may be about to ask for.
     """
     room = replica.room(dense)
-    if room.left >= size or room.left + _expendable(replica) < size:
+    if room.left < size and room.surplus > dense / 20:
+        _drop_spare_copies(replica)
+        room = replica.room(dense)
+    last = replica.position - keeps_patch
+    if room.left >= size or room.left + replica.store.size_up_to(last) < size:
         return room
-    choices = _choices(replica)
-    if _is_last_way(replica):
-        choices = takewhile(lambda kept: kept.merged, choices)
-    for kept in choices:
+    is_last_way = not replica.current and replica.store.route_to(replica.position)
+    for kept in _choices(replica):
+        if kept.first_patch > last + 1 or (is_last_way and not kept.is_harmless):
+            break
         _collect(replica, kept)
         if (room := replica.room(dense)).left >= size:
             break
@@ -62,7 +64,7 @@ def require_room(replica: Replica, size: int, dense: int) -> Room:
     """A disk may take more than it says, so only the limit refuses."""
     room = make_room(replica, size, dense)
     if room.within_limit < size:
-        raise room.refusal(size - room.within_limit - _expendable(replica))
+        raise room.refusal(size - room.within_limit - replica.store.size_up_to(replica.position))
     return room
 
 
@@ -71,8 +73,7 @@ class Allowance(NamedTuple):
     is_tight: bool  # Each downloaded segment must go as soon as the draft has it.
 
 
-def make_room_for_route(replica: Replica, route: Route, share: float) -> Allowance:
-    """`share` is the part of the weights that is still wanted."""
+def make_room_for_route(replica: Replica, route: Route, wanted: Sequence[Segment]) -> Allowance:
     store, own, dense = replica.store, replica.holdings, route.target.dense_bytes
     blobs = (store.blob_of(step) for step in route.steps if not own.has(step))
     sizes = [blob.stored_size if blob else route.cost for blob in blobs]  # No merge is known yet.
@@ -82,16 +83,18 @@ def make_room_for_route(replica: Replica, route: Route, share: float) -> Allowan
             store.drop_downloads(replica.position, set())
         return Allowance(require_room(replica, patches, dense).left - patches, False)
     begun = store.segments.size_of(store.downloaded_segments())
-    size = patches + max(round(share * dense * budget.BF16_PACKED) - begun, 0)
+    size = patches + max(budget.packed_bytes(wanted) - begun, 0)
     if (left := make_room(replica, size, dense).left) >= size:
         return Allowance(left - size, False)
-    replica.copies.sweep(replica.copy.folder.path if replica.copy else None, spares=0)
+    _drop_spare_copies(replica)
     return Allowance(require_room(replica, patches - begun, dense).left - patches + begun, True)
 
 
 def make_room_for_anchor(replica: Replica, layout: Layout) -> bool:
-    size = budget.anchor_bytes(layout) + round(_SHARE_FOR_PATCHES * layout.dense_bytes)
-    return make_room(replica, size, layout.dense_bytes).left >= size
+    record, dense = replica.copy.record if replica.copy else None, layout.dense_bytes
+    patch = record.patch.size if record and record.patch else 0
+    size = budget.packed_bytes(layout.segments) + budget.headroom(dense, patch)
+    return make_room(replica, size, dense, keeps_patch=True).left >= size
 
 
 def _cut_anchor(replica: Replica, copy: Copy, on_progress: OnProgress) -> None:
@@ -111,16 +114,12 @@ def _choices(replica: Replica) -> Iterator[Kept]:
 
 
 def _collect(replica: Replica, kept: Kept) -> None:
-    if replica.current and not kept.merged:
+    if replica.current and not kept.is_harmless:
         replica.current.folder.sync()  # It may now be the only way to this version.
     dense = replica.copy.record.dense_bytes if replica.copy else 0
     replica.store.collect(kept, replica.position, dense)
     replica.note_collected()
 
 
-def _is_last_way(replica: Replica) -> bool:
-    return not replica.current and replica.store.route_to(replica.position) is not None
-
-
-def _expendable(replica: Replica) -> int:
-    return replica.store.size_up_to(replica.position)
+def _drop_spare_copies(replica: Replica) -> None:
+    replica.copies.sweep(replica.copy.folder.path if replica.copy else None, spares=0)

@@ -27,8 +27,10 @@ def trainer_identity(data_dir: Path, key_file: Path | None) -> Identity:
 
 def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> None:
     """In an order such that no crash leaves a key that has been used without its warning."""
-    if key_file and key_file.exists() and not home.has_identity(data_dir):
-        _take_over(data_dir, key_file, identity.ticket.membership.channel)
+    if key_file and key_file.exists():
+        if not home.has_identity(data_dir):
+            home.mark_unrecovered(data_dir)
+        _learn_members(data_dir, key_file, identity.ticket.membership.channel)
     home.save_identity(data_dir, identity)
     if key_file and not key_file.exists():
         word = spell(_PREFIX, messages.encode(identity))
@@ -59,8 +61,8 @@ def save_members(key_file: Path, members: Members) -> None:
     files.write_file(_beside(key_file), messages.encode(members), mode=0o600)
 
 
-def _take_over(data_dir: Path, key_file: Path, channel: bytes) -> None:
-    home.mark_unrecovered(data_dir)
+def _learn_members(data_dir: Path, key_file: Path, channel: bytes) -> None:
+    """At every start, since a folder from a backup knows less than the file."""
     revocations = guests.Revocations(data_dir, channel)
     try:
         encoded = files.read_file(_beside(key_file), _MEMBERS_BYTES)
@@ -69,8 +71,11 @@ def _take_over(data_dir: Path, key_file: Path, channel: bytes) -> None:
     except (OSError, BadDataError, NewerFormatError):  # The members will tell it, if they find it.
         return
     revocations.save(revoked)
-    home.save_contacts(data_dir, members.known)
-    for name in members.invited:
+    own = home.read_contacts(data_dir)
+    ids = {known.contact.id for known in own}
+    if others := tuple(known for known in members.known if known.contact.id not in ids):
+        home.save_contacts(data_dir, own + others)
+    for name in sorted(set(members.invited) - guests.invited_names(data_dir)):
         guests.note_invited(data_dir, name)
 
 

@@ -8,11 +8,10 @@ from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._checkpoint.replay import Replay
 from pulsenet._checkpoint.seed import Seed
 from pulsenet._checkpoint.source import Source, open_all
-from pulsenet._errors import BadDataError
+from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.merge import BASE_VERSION, Merge, sign_merge
 from pulsenet._store.replica import Copy, Replica
-from pulsenet._store.space import NoRoomError
 from pulsenet._store.store import Store
 
 
@@ -62,7 +61,7 @@ def merge(
         if made.manifest.state != record.state:
             raise BadDataError(f"The copy of version {record.version} is damaged.")
         if replica.room(record.dense_bytes).within_limit < 0:
-            raise NoRoomError("It does not fit in the disk limit. Raise --max-disk.")
+            raise PulsenetError("It does not fit in the disk limit. Raise --max-disk.")
         statement = Merge(
             base=base,
             base_state=replay.state,

@@ -17,7 +17,7 @@ from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record, Signed, sign_record
 from pulsenet._rules.anchoring import should_flag
-from pulsenet._rules.budget import anchor_bytes
+from pulsenet._rules.budget import packed_bytes
 from pulsenet._store import housekeeping
 from pulsenet._store.replica import Copy, Replica
 from pulsenet._wording import listed
@@ -92,6 +92,8 @@ def publish(
             folder.sync()  # Nothing else holds these weights.
         signed = sign_record(secret, record)
         chain.extend([signed])
+        if chain.get(version) != signed:
+            raise PulsenetError("Another trainer took the channel over meanwhile. Stop one.")
     except BaseException:
         store.drop_unsigned()
         raise
@@ -142,7 +144,7 @@ def _store_whole(
     housekeeping.require_room(replica, 0, layout.dense_bytes)
     read: Read
     if housekeeping.make_room_for_anchor(replica, layout):
-        manifest, packed_bytes = store.pack(layout, read_hashed, on_progress)
+        manifest, packed = store.pack(layout, read_hashed, on_progress)
         source.check_unchanged()
         store.add_anchor(version, manifest)
         read = store.segment_reader(manifest)
@@ -152,12 +154,12 @@ def _store_whole(
             layout.segments, lambda s: read_hashed(s, scratch(s.size)), on_progress, hashes.append
         )
         source.check_unchanged()
-        manifest, packed_bytes = Manifest(layout, b"".join(hashes)), anchor_bytes(layout)
+        manifest, packed = Manifest(layout, b"".join(hashes)), packed_bytes(layout.segments)
         read = source.read
     by_tensor = Counter[str]()
     for segment, count in bad.items():
         by_tensor[segment.tensor.name if segment.tensor else segment.file] += count
-    fetched = packed_bytes + len(manifest.encode())
+    fetched = packed + len(manifest.encode())
     return _Stored(manifest, Replay(manifest, read, []), None, fetched, layout.weights, by_tensor)
 
 

@@ -10,7 +10,6 @@ from pulsenet._disk import files
 from pulsenet._format import limits
 
 _PER_FOLDER = 1000
-_FILE_BYTES = 4096  # A record takes one block.
 
 
 class RecordFiles:
@@ -28,13 +27,6 @@ class RecordFiles:
             if group * _PER_FOLDER <= newest:
                 found = _numbers(self._group(group))
                 yield from (v for v in found if v <= newest and v // _PER_FOLDER == group)
-
-    def size(self) -> int:
-        """An upper bound, from the two ends alone."""
-        groups = _numbers(self._folder)
-        ends = {*groups[:1], *groups[-1:]}
-        count = sum(len(_numbers(self._group(group))) for group in ends)
-        return (count + (len(groups) - len(ends)) * _PER_FOLDER) * _FILE_BYTES
 
     def read(self, version: int) -> bytes:
         return files.read_file(self._path(version), limits.RECORD_BYTES + 1)

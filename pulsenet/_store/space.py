@@ -1,6 +1,7 @@
 """Measure a node's two folders against its limit, and against what the disk has left.
 
 Room for one more copy is always set aside, and a retired copy or a draft lies within that room.
+Records do not count, since a node that dropped them could no longer check descent.
 """
 
 import shutil
@@ -16,7 +17,10 @@ from pulsenet._wording import listed, size
 
 
 class NoRoomError(PulsenetError):
-    pass
+    def __init__(self, limit: int, lacking: int, holds: str = "") -> None:
+        self.remedy = f"Start the node with a --max-disk above {size(1.02 * (limit + lacking))}."
+        cause = f"The next version does not fit in the disk limit of {size(limit)}."
+        super().__init__(f"{cause} {self.remedy}{holds}")
 
 
 class Room(NamedTuple):
@@ -24,6 +28,7 @@ class Room(NamedTuple):
     within_limit: int  # Bytes that the store may grow by. Below 0, it must shrink.
     on_disk: int
     held: list[Path]
+    surplus: int  # What retired copies take beyond the room for the next.
 
     @property
     def left(self) -> int:
@@ -35,10 +40,7 @@ class Room(NamedTuple):
             for path in self.held
         ]
         ending = f" Or end these holds: {'; '.join(holders)}." if holders else ""
-        return NoRoomError(
-            f"The next version does not fit in the disk limit of {size(self.limit)}. "
-            f"Start the node with a --max-disk above {size(1.02 * (self.limit + lacking))}.{ending}"
-        )
+        return NoRoomError(self.limit, lacking, ending)
 
 
 def measure(
@@ -48,9 +50,8 @@ def measure(
     held, spare = copies.retired(in_use)
     kept = [files.disk_use(path) for path in (in_use, *held) if path]
     to_come = dense if in_use else 2 * dense
-    records = store.chain.files.size()
-    limit = limit or default_limit(max([dense, *kept]), records)
-    free = shutil.disk_usage(store.folder).free
+    retired, limit = sum(map(files.disk_use, spare)), limit or default_limit(max([dense, *kept]))
+    surplus, free = max(retired - to_come, 0), shutil.disk_usage(store.folder).free
     if store.folder.stat().st_dev == copies.folder.stat().st_dev:
-        free += sum(map(files.disk_use, spare)) - to_come
-    return Room(limit, limit - store.size() - records - sum(kept) - to_come, free, held)
+        free -= max(to_come - retired, 0)
+    return Room(limit, limit - store.size() - sum(kept) - to_come - surplus, free, held, surplus)

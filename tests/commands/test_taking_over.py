@@ -27,7 +27,7 @@ def test_a_killed_trainer_goes_on_at_another_address_with_only_its_key_file(shel
     recovered = shell.json("trainer", "recover")
     assert (recovered["restores"], recovered["hash"]) == (3, rolled["hash"])
     folder, published = shell.publish("--step", 30)
-    assert published["version"] == recovered["version"] + 1 > 10_000
+    assert published["version"] == recovered["version"] + 1 > 1000
     shell.on("peer", "wait", "--version", published["version"], "--timeout", 30)
     assert files_of(tmp_path / "peer/weights/current") == files_of(folder)
     log = shell.on("peer", "log").stdout

@@ -84,7 +84,28 @@ async def test_a_wish_that_nobody_answers_is_soon_given_up(cluster, autojump_clo
         await hear(neighbour, None if isinstance(news, wire.Wishes) else news)
 
     monkeypatch.setattr(parent._conversations, "_hear", deaf_to_wishes)
-    await cluster.expect(await cluster.peer(via=["parent"]), seconds=4)
+    await cluster.expect(await cluster.peer(via=["parent"]), seconds=4.5)
+
+
+async def test_a_wish_goes_round_a_frozen_parent(cluster, autojump_clock, monkeypatch):
+    _, patches = await away(cluster, 2, 12)
+    cluster.network.cut("trainer", "peer")
+    cluster.network.path = lambda *ends: (0.02 if set(ends) == {"other", "peer"} else 0.005, [])
+    parent, other = await cluster.peer("parent"), await cluster.peer("other")
+    for node in parent, other:
+        await cluster.expect(node)
+    hear, wished = parent._conversations._hear, []
+
+    async def freeze_at_a_wish(neighbour, news):
+        if isinstance(news, wire.Wishes):
+            wished.append(news)
+            await trio.sleep_forever()
+        await hear(neighbour, news)
+
+    monkeypatch.setattr(parent._conversations, "_hear", freeze_at_a_wish)
+    replies = fetched(cluster, "peer")
+    await cluster.expect(await cluster.peer(via=["parent", "other"]), seconds=4)
+    assert wished and size_of(replies) < 0.25 * patches
 
 
 async def test_a_wish_that_the_trainer_has_accepted_is_waited_for(

@@ -6,10 +6,11 @@ from collections import Counter, namedtuple
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import trio
 
-from checkpoints import Run, files_of, flip_byte
+from checkpoints import Run, files_of, flip_byte, write_safetensors
 from node.cluster import ask
 from node.scenes import SHARD, copy_of, following, stored
 from pulsenet import PulsenetError
@@ -92,6 +93,55 @@ async def test_a_host_with_two_copies_of_room_returns_after_its_patches_are_gone
     assert peaks["peer"] <= 2.2
 
 
+async def test_a_smaller_model_comes_within_the_limit(cluster, autojump_clock, peaks):
+    trainer, peer = await cluster.trainer(), await cluster.peer(max_disk=round(2.2 * DENSE))
+    await cluster.publish(trainer, steps=2, pause=2)
+    cluster.run = Run(cluster.folder / "smaller", [DENSE // 40] * 12)
+    await cluster.publish(trainer, pause=3)
+    await cluster.expect(peer)
+    assert peaks["peer"] <= 2.2
+
+
+async def test_weights_that_do_not_pack_come_within_the_limit(cluster, autojump_clock, peaks):
+    trainer, peer = await cluster.trainer(), await cluster.peer(max_disk=round(2.75 * DENSE))
+    chance, size = np.random.default_rng(0), DENSE // 12
+    for folder in cluster.folder / "a", cluster.folder / "b":
+        tensors = {f"t{number}": ("U8", [size], chance.bytes(size)) for number in range(12)}
+        write_safetensors(folder / "model.safetensors", tensors)
+        await cluster.publish(trainer, folder=folder, pause=3)
+        await cluster.expect(peer)
+    assert peaks["peer"] <= 2.75
+
+
+@pytest.mark.parametrize(("models", "share"), [(2.78, 0.25), (2.77, 0.05)])
+async def test_a_tight_trainer_does_not_trade_its_newest_patch_for_an_anchor(
+    cluster, autojump_clock, models, share
+):
+    cluster.run.share = share
+    cluster.shape(5_000_000)
+    trainer, peer = await cluster.trainer(max_disk=round(models * DENSE)), await cluster.peer()
+    await cluster.publish(trainer)
+    await cluster.expect(peer)
+    before, patches = peer.transport.bytes_received, 0
+    for _ in range(6):
+        patches += (await cluster.publish(trainer, pause=2)).patch_bytes
+        await cluster.expect(peer, seconds=30)
+    assert peer.transport.bytes_received - before < 1.5 * patches
+
+
+async def test_a_rollback_that_does_not_fit_gives_a_limit_that_will_do(cluster, autojump_clock):
+    trainer = await cluster.trainer(max_disk=3 * DENSE)
+    await cluster.publish(trainer, steps=3)
+    with pytest.raises(PulsenetError, match=r"third copy.*--max-disk above 9\.\d+ MB\.$"):
+        await ask(trainer, control.Rollback(2))
+
+
+async def test_a_long_chain_does_not_use_the_limit_up(cluster, autojump_clock):
+    cluster.run = Run(cluster.folder / "tiny", (20_000, 20_000), share=0.001)
+    trainer = await cluster.trainer(max_disk=250_000)
+    assert (await cluster.publish(trainer, steps=30)).version == 30
+
+
 async def test_a_small_disk_is_a_limit_too(cluster, autojump_clock, peaks, monkeypatch):
     def disk_usage(path):
         taken = used(cluster.folder / "peer") if "/peer/" in str(path) else -100
@@ -119,6 +169,7 @@ async def test_holds_that_leave_no_room_are_named_and_stay_whole(cluster, autoju
     for descriptor in leases.values():
         os.close(descriptor)
     await cluster.expect(peer, seconds=40)
+    await trio.sleep(3)
     assert peaks["peer"] <= 3.2
 
 

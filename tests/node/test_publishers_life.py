@@ -1,18 +1,22 @@
 """A trainer resumes, rolls back, moves, loses its state and gets a twin, and no peer is misled."""
 
 import shutil
+import time
 
+import msgspec
 import pytest
 import trio
 
 from checkpoints import Run, flip_byte
 from node.cluster import ask, invite, wait
-from node.scenes import following, stored
+from node.scenes import SHARD, copy_of, following, stored
 from pulsenet import PulsenetError
 from pulsenet._format import control
+from pulsenet._format.record import sign_record
+from pulsenet._store import publishing
 from pulsenet_daemon.mesh.pulse import LOST_SECONDS
 
-JUMP = 10_000
+JUMP = 1000
 
 
 @pytest.fixture
@@ -105,7 +109,8 @@ async def test_a_job_goes_on_elsewhere_with_its_key_file_and_peers_download_noth
     moved = await cluster.trainer("moved", key_file=key_file)  # Nobody knows its address.
     with pytest.raises(PulsenetError, match="run `pulsenet recover`"):
         await cluster.publish(moved)
-    assert (moved.status().state, "pulsenet recover" in moved.status().reason) == ("stuck", True)
+    await trio.sleep(10)
+    assert (moved.status().state, moved.status().reason[:21]) == ("stuck", "The key has been used")
 
     before = peer.transport.bytes_received
     record = await restore(cluster, moved, control.Recover())
@@ -189,14 +194,17 @@ async def test_a_peer_that_was_ahead_of_the_recovery_follows_it(cluster, autojum
     assert [node.status().reason for node in (ahead, peer, trainer)] == [None] * 3
 
 
-async def test_a_revocation_moves_with_the_key_file(cluster, autojump_clock, key_file):
+@pytest.mark.parametrize("folder", ["backup", "new"])
+async def test_a_revocation_moves_with_the_key_file(cluster, autojump_clock, key_file, folder):
     trainer = await cluster.trainer(key_file=key_file)
+    shutil.copytree(cluster.folder / "trainer", cluster.folder / "backup")
     ticket = await invite(trainer, "gone")
     await invite(trainer, "away")
     await ask(trainer, control.Revoke("gone"))
     await trio.sleep(2)
     await lose(cluster, trainer)
-    trainer, peer = await cluster.trainer(key_file=key_file), await cluster.peer(ticket=ticket)
+    trainer = await cluster.trainer(folder, key_file=key_file)
+    peer = await cluster.peer(ticket=ticket, via=[folder])
     await trio.sleep(2)
     assert "revoked" in peer.status().reason
     assert await ask(trainer, control.Revoke("away")) == control.Revoked([])
@@ -238,7 +246,10 @@ async def test_with_recover_a_fork_ends_by_itself(cluster, autojump_clock):
 async def test_a_trainer_that_has_been_replaced_gives_way_until_its_successor_is_gone(
     cluster, autojump_clock, key_file
 ):
-    old, peer = await following(cluster, key_file=key_file, recover=True)
+    old, peer = await following(cluster, key_file=key_file)
+    await cluster.stop(old)
+    old = await cluster.trainer(key_file=key_file, recover=True)
+    await trio.sleep(20)
     new = await cluster.trainer("new", key_file=key_file, recover=True)
     version = await wait(peer, JUMP, timeout=30)
     await trio.sleep(4 * LOST_SECONDS)
@@ -248,7 +259,7 @@ async def test_a_trainer_that_has_been_replaced_gives_way_until_its_successor_is
     with pytest.raises(PulsenetError, match="no other trainer uses this key"):
         await cluster.publish(old)
     await cluster.stop(new)
-    assert await wait(peer, version + 1, timeout=3 * LOST_SECONDS) > version + JUMP
+    assert await wait(peer, version + 1, timeout=3 * LOST_SECONDS) >= version + JUMP
 
 
 async def test_a_trainer_whose_last_record_is_damaged_recovers_alone(cluster, autojump_clock):
@@ -259,6 +270,88 @@ async def test_a_trainer_whose_last_record_is_damaged_recovers_alone(cluster, au
     await ask(trainer := await cluster.trainer(), control.Recover())
     assert (await cluster.publish(trainer)).version > JUMP
     await cluster.expect(await cluster.peer())
+
+
+async def test_a_stale_peer_does_not_pull_the_fleet_back_to_an_earlier_recovery(
+    cluster, autojump_clock, key_file, monkeypatch
+):
+    began = time.time()
+    monkeypatch.setattr(time, "time", lambda: began + trio.current_time())
+    trainer, stale = await following(cluster, key_file=key_file)
+    await restore(cluster, trainer, control.Recover())
+    await cluster.expect(stale)
+    await cluster.stop(stale)
+    await lose(cluster, trainer)
+    await cluster.publish(await cluster.trainer(key_file=key_file, recover=True), step=900)
+    stale = await cluster.peer()
+    await trio.sleep(2 * LOST_SECONDS)
+    assert stale.status().step == 900
+
+
+async def test_a_recovery_ends_although_the_peer_that_told_of_more_has_gone(
+    cluster, autojump_clock
+):
+    await cluster.stop(peer := await from_a_backup(cluster))
+    stored(peer, "records")[1].unlink()
+    trainer, peer = await cluster.trainer(recover=True), await cluster.peer()
+    await trio.sleep(4)
+    assert (trainer.status().head, trainer.status().version) == (3, 1)
+    await cluster.stop(peer)
+    with trio.fail_after(30):
+        assert (await cluster.publish(trainer)).is_recovery
+
+
+async def test_a_recovery_that_failed_gives_no_leave_to_sign(cluster, autojump_clock, unnoticed):
+    await from_a_backup(cluster)
+    await cluster.expect(trainer := await cluster.trainer(), seconds=10)
+    await trio.sleep(9)
+    flip_byte(copy_of(trainer) / SHARD)
+    with pytest.raises(PulsenetError, match="Try again"):
+        await ask(trainer, control.Recover())
+    with pytest.raises(PulsenetError, match="out of date"):
+        await cluster.publish(trainer)
+    await trio.sleep(2)
+    assert (await ask(trainer, control.Recover())).record.restores == 3
+
+
+async def test_a_publish_that_a_recovery_overtakes_is_refused(cluster, autojump_clock, monkeypatch):
+    trainer, _ = await following(cluster)
+    chain, secret = trainer.replica.store.chain, trainer.identity.channel_secret
+    theirs = msgspec.structs.replace(chain.head.record, version=JUMP, since=JUMP, patch=None)
+    monkeypatch.setattr(
+        publishing, "_check", lambda *_: chain.extend([sign_record(secret, theirs)])
+    )
+    with pytest.raises(PulsenetError, match="took the channel over"):
+        await cluster.publish(trainer)
+
+
+async def test_a_backup_waits_for_the_member_that_is_ahead(cluster, autojump_clock):
+    trainer, peer = await following(cluster, steps=1)
+    await cluster.expect(lagging := await cluster.peer("lagging"))
+    await trio.sleep(3)
+    shutil.copytree(cluster.folder / "trainer", cluster.folder / "backup", symlinks=True)
+    await cluster.stop(lagging)
+    await cluster.publish(trainer, steps=2)
+    await cluster.expect(peer)
+    await lose(cluster, trainer)
+    (cluster.folder / "backup").rename(cluster.folder / "trainer")
+    cluster.network.cut("lagging", "peer")
+    cluster.network.path = lambda *ends: (0.2 if "peer" in ends else 0, [])
+    await cluster.peer("lagging")
+    with pytest.raises(PulsenetError, match="out of date"):
+        await cluster.publish(await cluster.trainer())
+
+
+async def test_with_recover_a_publish_waits_for_a_recovery_that_a_late_peer_calls_for(
+    cluster, autojump_clock
+):
+    await cluster.stop(await from_a_backup(cluster))
+    trainer = await cluster.trainer(recover=True)
+    await trio.sleep(20)
+    peer = await cluster.peer()
+    await trio.sleep(5)
+    assert (await cluster.publish(trainer)).version > JUMP
+    await cluster.expect(peer)
 
 
 async def test_there_is_nothing_to_recover_on_a_new_channel(cluster, autojump_clock):

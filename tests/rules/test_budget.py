@@ -5,9 +5,9 @@ import pytest
 from pulsenet._rules.budget import Kept, choices, default_limit
 
 
-def test_the_default_has_room_for_the_records_and_for_a_tiny_model():
-    assert default_limit(14_000_000_000, 4096) == 63_000_004_096
-    assert default_limit(1000, 0) == 64_000_000
+def test_the_default_has_room_for_a_tiny_model():
+    assert default_limit(14_000_000_000) == 63_000_000_000
+    assert default_limit(1000) == 64_000_000
 
 
 def test_the_least_useful_goes_first_and_the_newest_anchor_last():

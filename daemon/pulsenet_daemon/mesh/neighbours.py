@@ -46,6 +46,7 @@ class Neighbour:
         self.last_seen = time.time()
         self.conflict: str | None = None  # Why its head cannot be followed.
         self.is_forked = False
+        self.seems_frozen = False  # It has left a question unanswered, and said nothing since.
         self.offence: str | None = None
         self.scope = trio.CancelScope()  # Around all use of the link.
         self._pieces: dict[Part, tuple[int, float]] = {}  # With when they last grew. Oldest first.

@@ -14,13 +14,14 @@ from pulsenet_daemon.work import Changes
 
 BEAT_SECONDS = 10
 LOST_SECONDS = 45
+_ROUNDING_SECONDS = 3  # Each node on the way rounds the age down.
 
 
 class Pulse:
     def __init__(self, channel: bytes, changes: Changes) -> None:
         self._channel, self._changes = channel, changes
         self._newest, self._signed = Heartbeat(0), b""
-        self._made_at: float | None = None
+        self._made_at, self._began = -math.inf, math.inf
         self._own_at = self._rival_at = -math.inf
 
     @property
@@ -41,6 +42,10 @@ class Pulse:
         """On a trainer: another with its key has lately answered one of its beats with a later."""
         return trio.current_time() < self._rival_at + LOST_SECONDS and not self._newest.is_last
 
+    def begin(self) -> None:
+        """There is no clock until the node runs."""
+        self._began = trio.current_time()
+
     def beat(self, secret: bytes, is_last: bool = False) -> None:
         """Call it at every tick. The clock only saves it from starting below an earlier run."""
         if is_last or trio.current_time() >= self._own_at + BEAT_SECONDS:
@@ -56,7 +61,8 @@ class Pulse:
             heartbeat = verify_heartbeat(self._channel, pulse.heartbeat)
             if heartbeat.number > self._newest.number:
                 self._take(heartbeat, pulse.heartbeat, pulse.age)
-                self._rival_at = trio.current_time() - pulse.age
+                if self._made_at > self._began + _ROUNDING_SECONDS:  # Not a dead predecessor's.
+                    self._rival_at = self._made_at
 
     def feed(self) -> Feed:
         told = b""
@@ -66,9 +72,7 @@ class Pulse:
 
     @property
     def _silence(self) -> float:
-        if self._made_at is None:
-            self._made_at = trio.current_time()
-        return trio.current_time() - self._made_at
+        return trio.current_time() - (self._made_at if self._signed else self._began)
 
     def _take(self, heartbeat: Heartbeat, signed: bytes, age: int) -> None:
         self._newest, self._signed = heartbeat, signed

@@ -54,6 +54,7 @@ class Tree:
 
     def _choose_parent(self) -> None:
         usable = {n.id: n for n in self._neighbours if not (n.is_child or n.conflict)}
+        usable = {key: n for key, n in usable.items() if not n.seems_frozen} or usable
         offers = (Offer(n.id, n.place.way, n.link.round_trip) for n in usable.values() if n.place)
         former = self.parent.id if self.parent else None
         way, chosen = choose_way(self._own_id, offers, former, self.is_ailing)

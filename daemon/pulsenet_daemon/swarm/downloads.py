@@ -25,7 +25,7 @@ from pulsenet_daemon.transport import LinkError
 from pulsenet_daemon.work import Changes
 
 _BLOBS_AT_ONCE = 8
-_STATEMENT_SECONDS = 3  # A merged patch only saves bytes, so it is not worth a frozen neighbour.
+_STATEMENT_SECONDS = 2  # A merged patch only saves bytes, so it is not worth a frozen neighbour.
 
 
 class _Tally:
@@ -159,7 +159,7 @@ class Downloads:
         return found[0] if found else None
 
     async def _learn_merge(self, part: Part) -> bool:
-        for neighbour in self._neighbours:
+        for neighbour in sorted(self._neighbours, key=lambda each: each.seems_frozen):
             if not self._store.blob_of(part) and neighbour.holdings.has(part):
                 try:
                     await self._ask_for_merge(neighbour, part)
@@ -171,8 +171,9 @@ class Downloads:
 
     async def _ask_for_merge(self, neighbour: Neighbour, part: Part) -> None:
         encoded = None
-        with trio.move_on_after(_STATEMENT_SECONDS):
+        with trio.move_on_after(_STATEMENT_SECONDS) as patience:
             encoded = await neighbour.ask(GetMerge(part.base), limits.STATEMENT_BYTES)
+        neighbour.seems_frozen |= patience.cancelled_caught
         if encoded:
             chain = self._store.chain
             signed = verify_merge(chain.channel, encoded)

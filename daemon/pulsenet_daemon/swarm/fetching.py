@@ -41,7 +41,8 @@ class Fetcher:
                 for lane in lanes.values():
                     nursery.start_soon(lane.run)
         finally:
-            del self._lanes[neighbour]
+            for lane in self._lanes.pop(neighbour).values():
+                lane.give_up()
 
     async def get(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
         """Ends when it is whole, or when nobody has the rest and nobody seems about to."""

@@ -105,11 +105,13 @@ class Lane:
             except* LinkError:
                 if self._asks:
                     self.meter.note(0, trio.current_time() - self._due_since)
-            finally:
-                self._unsent.clear()
-                while self._asks:
-                    self._settle(is_refused=True)
+            self.give_up()
             await trio.sleep(_REOPEN_SECONDS)
+
+    def give_up(self) -> None:
+        self._unsent.clear()
+        while self._asks:
+            self._settle(is_refused=True)
 
     @property
     def _due_since(self) -> float:
