@@ -19,7 +19,7 @@ class Authority:
     def __init__(self, data_dir: Path, replica: Replica, neighbours: Neighbours) -> None:
         self._data_dir, self._replica, self._chain = data_dir, replica, replica.store.chain
         self._neighbours = neighbours
-        self._is_unrecovered = home.is_unrecovered(data_dir)
+        self.is_unrecovered = home.is_unrecovered(data_dir)
         self._is_recovering = False  # The next record is to be a recovery.
         self.is_starting = True  # It has yet to ask the members.
 
@@ -30,7 +30,7 @@ class Authority:
             head=self._chain.head_version,
             taken=self._taken,
             heard=max(heard, default=0),
-            is_unrecovered=self._is_unrecovered,
+            is_unrecovered=self.is_unrecovered,
         )
         return None if self._is_recovering else recovery.objection(known)
 
@@ -56,9 +56,9 @@ class Authority:
 
     async def before_learning(self, signed: Signed) -> None:
         """A later record than any here shows that there may be later ones still."""
-        if signed.version > self._taken and not self._is_unrecovered:
+        if signed.version > self._taken and not self.is_unrecovered:
             await trio.to_thread.run_sync(home.mark_unrecovered, self._data_dir)
-            self._is_unrecovered = True
+            self.is_unrecovered = True
 
     def check(self) -> None:
         if objection := self.objection:
@@ -71,7 +71,7 @@ class Authority:
 
     async def note_signed(self, signed: Signed) -> None:
         if signed.record.is_recovery:
-            self._is_recovering = self._is_unrecovered = False
+            self._is_recovering = self.is_unrecovered = False
             await trio.to_thread.run_sync(home.mark_recovered, self._data_dir)
 
     @property

@@ -176,7 +176,8 @@ class Node:
                 idle_seconds=self.reconciler.idle_seconds,
                 neighbours=count,
                 dial_error=None if count else self._dialler.error,
-                is_trainer_lost=self.pulse.trainer == "lost" and not self.is_trainer,
+                trainer=None if self.is_trainer else self.pulse.trainer,
+                is_taken_over=self.authority.is_unrecovered,
                 last_linked=self.replica.store.chain.head_version,
             )
         )

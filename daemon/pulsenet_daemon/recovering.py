@@ -10,7 +10,7 @@ from pulsenet._rules.condition import GRACE_SECONDS
 from pulsenet_daemon.mesh.fleet import GATHERING_SECONDS
 from pulsenet_daemon.mesh.pulse import LOST_SECONDS
 from pulsenet_daemon.node import Node
-from pulsenet_daemon.signing import sign_again
+from pulsenet_daemon.signing import NOBODY, sign_again
 
 log = logging.getLogger("pulsenet.node")
 
@@ -22,7 +22,7 @@ async def recover(node: Node, secret: bytes) -> Recovered:
     """
     replica, authority = node.replica, node.authority
     await _until_asked(node)
-    newest, asked = node.heads.newest or 0, any(node.neighbours)
+    newest = node.heads.newest or 0
     if not newest and not authority.objection:
         raise PulsenetError("Nothing is published yet, so there is nothing to recover.")
 
@@ -34,14 +34,13 @@ async def recover(node: Node, secret: bytes) -> Recovered:
         return has_lapsed or node.reconciler.idle_seconds >= GRACE_SECONDS
 
     await node.changes.until(lambda: has_newest() or is_vain())
-    notes = [] if asked else ["No peer answered. If one shows a fork later, recover again."]
     with authority.recovering():
         node.changes.notify()
         if has_newest() and (copy := replica.current):
             again = await sign_again(node, secret, copy.record, copy.folder)
-            return Recovered(again.record, notes)
+            return Recovered(again.record, again.notes)
     log.info("The next publish will be a recovery, and will be sent whole.")
-    return Recovered(None, notes)
+    return Recovered(None, [] if any(node.neighbours) else [NOBODY])
 
 
 async def settle(node: Node, secret: bytes) -> None:

@@ -57,7 +57,11 @@ def run(
 
         stack.enter_context(home.occupy(data, "data", 0o750))
         stack.enter_context(home.occupy(weights, "weights", 0o755))
+        is_first_start = not home.has_identity(data)
         keyfile.save_identity(data, settings.key_file, identity)
+        if is_first_start and identity.channel_secret:
+            is_old = home.is_unrecovered(data)
+            log.info("The key file's channel is taken over." if is_old else "The channel is new.")
         files.allow_many_open_files()
         node = Node(settings, identity, p2p.peer_id_of(identity.peer_secret))
         node.companions = companions

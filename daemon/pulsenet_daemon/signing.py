@@ -21,6 +21,8 @@ from pulsenet_daemon.node import Node
 
 log = logging.getLogger("pulsenet.node")
 
+NOBODY = "No peer answered. If the fleet is up, give a member's address with --peer."
+
 
 async def sign(node: Node, secret: bytes, offer: Offer) -> Publication:
     replica, authority = node.replica, node.authority
@@ -48,6 +50,8 @@ async def sign(node: Node, secret: bytes, offer: Offer) -> Publication:
         log.warning("Version %d: %s", record.version, notes[-1])
     if (fault := node.conflict or node.rivalry) and not record.is_recovery:
         notes.append(fault)
+    if record.is_recovery and not any(node.neighbours):
+        notes.append(NOBODY)
     return Publication(record, notes)
 
 

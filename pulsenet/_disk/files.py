@@ -86,7 +86,11 @@ def _as_damage(error: OSError) -> Exception:
 def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
     view = memoryview(data)
     while view:
-        count = os.pwrite(descriptor, view, offset)
+        try:
+            count = os.pwrite(descriptor, view, offset)
+        except OSError as error:  # A node may have two disks, so say which is full.
+            error.filename = str(Path(f"/proc/self/fd/{descriptor}").readlink())
+            raise
         view, offset = view[count:], offset + count
 
 

@@ -7,6 +7,11 @@ from pulsenet._format.wire import State
 
 GRACE_SECONDS = 10  # News of a version may outrun its data, and that is no fault.
 
+_NOTHING_YET = "Nothing is published yet. Run `pulsenet publish` on the trainer."
+_NO_PAST = (
+    "The channel is taken over, and no member has shown a version. If the fleet is up, give a "
+    "member's address with --peer. Otherwise the next publish is sent whole."
+)
 _TRAINER_LOST = (
     "The trainer has gone silent without stopping, so a newer version may exist. Check that it "
     "runs, and that some member reaches it."
@@ -23,23 +28,23 @@ class Facts:
     idle_seconds: float = 0  # Since it last found no way forward.
     neighbours: int = 0
     dial_error: str | None = None
-    is_trainer_lost: bool = False
+    trainer: str | None = None  # As its heartbeat shows it to a peer.
+    is_taken_over: bool = False  # A trainer whose channel has a past that it has not found.
     last_linked: int | None = None  # The newest version whose descent has been checked.
 
 
 def condition(facts: Facts) -> tuple[State, str | None]:
     alone = None if facts.neighbours or facts.is_trainer else _no_neighbour(facts.dial_error)
+    trouble = f"Version {facts.version} is damaged here. " if facts.damaged else ""
     if facts.fault:
-        return "stuck", facts.fault
+        return "stuck", trouble + facts.fault
     if facts.head is None:
-        return (
-            "waiting",
-            alone or "Nothing is published yet. Run `pulsenet publish` on the trainer.",
-        )
+        return "waiting", alone or (_NO_PAST if facts.is_taken_over else _NOTHING_YET)
     if facts.version == facts.head and not facts.damaged:
-        return "current", alone or (_TRAINER_LOST if facts.is_trainer_lost else None)
+        if alone and facts.trainer == "stopped":
+            return "current", "The trainer has been stopped, and no other node is in touch."
+        return "current", alone or (_TRAINER_LOST if facts.trainer == "lost" else None)
     if facts.idle_seconds >= GRACE_SECONDS:
-        trouble = f"Version {facts.version} is damaged here. " if facts.damaged else ""
         lack = _unlinked if facts.last_linked and facts.last_linked < facts.head else _not_offered
         return "stuck", trouble + (alone or lack(facts.head))
     if facts.damaged:

@@ -1,5 +1,6 @@
 """A trainer's key file, and the file beside it, with which another host can take over."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from pulsenet._format import limits, messages
 from pulsenet._format.spelling import read_spelled, spell, unwrapped
 from pulsenet._store import guests, home
 from pulsenet._store.home import Identity, Known
+
+log = logging.getLogger("pulsenet.store")
 
 _PREFIX = "pulsekey"
 _MEMBERS_BYTES = 16 << 20
@@ -35,11 +38,14 @@ def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> 
     if key_file and not key_file.exists():
         word = spell(_PREFIX, messages.encode(identity))
         files.write_file(key_file, f"{word}\n".encode(), mode=0o600)
+        log.info("There was no key file, so this channel's keys are written to %s.", key_file)
 
 
 def _read_key(path: Path) -> Identity | None:
     """None if there is none yet, but one can be written."""
     if not path.exists():
+        if path.is_symlink():
+            raise PulsenetError(f"{path} links to nothing. Check that its storage is mounted.")
         if not os.access(path.parent, os.W_OK):
             raise UsageError(f"{path} does not exist, and cannot be made. Check --key-file.")
         return None
@@ -52,8 +58,8 @@ def _read_key(path: Path) -> Identity | None:
         pass
     fault = "is damaged or cut short" if word.startswith(_PREFIX) else "is not a key file"
     raise PulsenetError(
-        f"{path} {fault}. Give --key-file the file that `pulsenet serve` wrote, "
-        "or a path that does not exist yet."
+        f"{path} {fault}. Give --key-file the file that `pulsenet serve` wrote. "
+        "A path that does not exist yet starts a new channel, unless the data folder has one."
     )
 
 

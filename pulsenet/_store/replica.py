@@ -153,6 +153,7 @@ class Replica:
 
     def damage(self, on_progress: OnProgress) -> list[str]:
         """Hash everything on disk again, and name what is damaged."""
+        self.store.restore_folders()
         found = self.store.damage(self.holdings, on_progress)
         if found:
             self.tidied = None

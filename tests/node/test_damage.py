@@ -176,6 +176,7 @@ async def test_a_full_disk_keeps_the_last_version_and_says_so(cluster, autojump_
         await trio.sleep(5)
         await cluster.expect(peer, 3)
         assert peer.status().state == "stuck"
+        assert f"No space left on device: {peer.settings.weights_dir}" in peer.status().reason
         assert "No space left" in trainer.status().peers[0].reason
     await cluster.expect(peer, seconds=40)
     assert peer.status().reason is None
@@ -267,6 +268,13 @@ async def test_a_deleted_store_and_link_come_back_with_no_restart(cluster, autoj
     shutil.rmtree(copy_of(peer))
     await trio.sleep(2)
     await cluster.expect(peer)
+
+
+async def test_verify_repairs_a_store_that_was_deleted_a_moment_ago(cluster, autojump_clock):
+    _, peer = await following(cluster)
+    shutil.rmtree(peer.settings.data_dir / "store")
+    checked = await ask(peer, control.Verify(True))
+    assert ("the anchor of version 1" in checked.found, checked.remaining) == (True, [])
 
 
 async def test_a_damaged_old_record_is_dropped_and_fetched_again(cluster, autojump_clock):

@@ -56,6 +56,12 @@ def test_a_damaged_key_file_is_refused_and_left_alone(start, key_file, tmp_path)
     assert files_of(tmp_path) == before
 
 
+def test_a_link_to_storage_that_is_not_mounted_starts_no_new_channel(start, key_file, tmp_path):
+    key_file.symlink_to(tmp_path / "unmounted/channel.key")
+    with pytest.raises(PulsenetError, match="links to nothing"):
+        start("first")
+
+
 def test_the_key_file_of_another_channel_is_refused(start):
     start("first")
     start("other", key_file=None)
