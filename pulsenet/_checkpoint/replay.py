@@ -27,6 +27,8 @@ class Replay:
                 raise BadDataError("A patch does not start from the state before it.")
             state, layout = patch.target, patch.layout_after(layout)
         self.state, self.layout = state, decode_layout(layout)
+        if patches and patches[-1].segments != self.layout.segment_count:
+            raise BadDataError("A patch does not have one entry for each segment.")
 
     def origin(self, segment: Segment) -> Segment | None:
         """The segment of the start that this one grows from, unless it is new."""

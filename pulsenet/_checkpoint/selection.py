@@ -3,11 +3,12 @@
 The choice is an allow-list, so that no pickle, optimizer state or log is ever sent by accident.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+
+import msgspec
 
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
@@ -43,6 +44,10 @@ class Selection(NamedTuple):
     left_out: list[str]
 
 
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
 def select(path: Path, *, whole: bool = True) -> Selection:
     """Take one safetensors file, or a checkpoint's folder. If `whole`, it must have every shard."""
     if not path.exists():
@@ -59,11 +64,7 @@ def select(path: Path, *, whole: bool = True) -> Selection:
             selection.files[name] = entry
         else:
             selection.left_out.append(name + "/" * entry.is_dir())
-        if len(selection.files) > limits.FILES:
-            raise PulsenetError(
-                f"{path} is over the limit of {limits.FILES:,} files. "
-                "Give the folder of one checkpoint, or save it in larger shards."
-            )
+        _check_count(path, len(selection.files))
     if not any(name.endswith(SUFFIX) for name in selection.files):
         raise PulsenetError(f"{path} has no {SUFFIX} file. {_way_in(path, selection.left_out)}")
     if whole:
@@ -114,24 +115,38 @@ def _way_in(folder: Path, left_out: list[str]) -> str:
     return "Give the folder that the trainer saved the model in."
 
 
+def _check_count(path: Path, files: int) -> None:
+    if files > limits.FILES:
+        raise PulsenetError(
+            f"{path} is over the limit of {limits.FILES:,} files. "
+            "Give the folder of one checkpoint, or save it in larger shards."
+        )
+
+
 def _check_shards(folder: Path, files: dict[str, Path]) -> None:
-    expected: set[str] = set()
+    for expected in _shard_sets(folder, files):
+        if missing := expected - files.keys():
+            raise PulsenetError(
+                f"{folder} lacks the shard {listed({name[:300] for name in missing}, most=1)}. "
+                "Wait until the checkpoint is written in full, or save it again."
+            )
+
+
+def _shard_sets(folder: Path, files: dict[str, Path]) -> Iterator[set[str]]:
+    indexed: set[str] = set()
     for name, path in files.items():
         if name.endswith(f"{SUFFIX}.index.json"):
             shards = {str(PurePosixPath(name).parent / shard) for shard in _indexed(path)}
             # An index is often left behind when shards are merged, and loaders then ignore it.
             if name.removesuffix(".index.json") not in files or shards & files.keys():
-                expected |= shards
+                indexed |= shards
+                yield shards
     # Shards' own names give their count, but some models number theirs loosely: an index wins.
-    for stem, count in _series(files) - _series(expected):
+    for stem, count in sorted(_series(files) - _series(indexed)):
+        _check_count(folder, int(count))
         first = 0 if f"{stem}-00000-of-{count}{SUFFIX}" in files else 1
         numbers = range(first, first + int(count))
-        expected |= {f"{stem}-{number:05}-of-{count}{SUFFIX}" for number in numbers}
-    if missing := expected - files.keys():
-        raise PulsenetError(
-            f"{folder} lacks the shard {listed(missing, most=1)}. "
-            "Wait until the checkpoint is written in full, or save it again."
-        )
+        yield {f"{stem}-{number:05}-of-{count}{SUFFIX}" for number in numbers}
 
 
 def _series(names: Iterable[str]) -> set[tuple[str, str]]:
@@ -142,8 +157,10 @@ def _indexed(index: Path) -> set[str]:
     if index.stat().st_size > limits.HEADER_BYTES:
         raise PulsenetError(f"{index} is over the limit of {limits.HEADER_BYTES:,} bytes.")
     try:
-        return set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        shards = set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise PulsenetError(
             f"{index} is not JSON with a weight_map. Save the checkpoint again."
         ) from error
+    _check_count(index, len(shards))
+    return shards

@@ -5,10 +5,10 @@ The cuts follow from the headers by one rule, so they are never stored and canno
 
 import re
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import PurePosixPath
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from pulsenet._errors import BadDataError
@@ -16,6 +16,7 @@ from pulsenet._format import limits, safetensors
 from pulsenet._format.safetensors import HEADER_LENGTH, Tensor
 
 _FILE = struct.Struct("<HQI")  # Lengths of the name, the whole file and its header.
+LAYOUT_BYTES = limits.FILES * (_FILE.size + limits.FILE_NAME_BYTES) + limits.HEADER_BYTES
 # Spelled out, since what Python calls printable changes with its Unicode tables.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -49,7 +50,21 @@ class Layout:
     encoded: bytes
     files: list[File]
     tensors: list[Tensor]
-    segments: list[Segment]
+    segment_count: int
+    _tensors_by_file: list[list[Tensor]]
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """Made late: a few bytes can declare millions, so check `segment_count` first."""
+        segments: list[Segment] = []
+        for file, tensors in zip(self.files, self._tensors_by_file, strict=True):
+            for offset, size, tensor in _extents(file, tensors):
+                for part, start in enumerate(range(0, size, limits.SEGMENT_BYTES)):
+                    length = min(limits.SEGMENT_BYTES, size - start)
+                    segments.append(
+                        Segment(len(segments), file.name, offset + start, length, tensor, part)
+                    )
+        return segments
 
     @property
     def dense_bytes(self) -> int:
@@ -73,30 +88,28 @@ def decode_layout(encoded: bytes) -> Layout:
     files = list(_files(encoded))
     _check_names([file.name for file in files])
     tensors: list[Tensor] = []
-    segments: list[Segment] = []
+    by_file, segments = [], 0
     for file in files:
-        for offset, size, tensor in _extents(file):
-            if tensor:
-                tensors.append(tensor)
-            starts = range(0, size, limits.SEGMENT_BYTES)
-            if len(tensors) > limits.TENSORS or len(segments) + len(starts) > limits.SEGMENTS:
-                raise BadDataError(
-                    f"The checkpoint is over the limit of {limits.TENSORS:,} tensors or "
-                    f"{limits.SEGMENTS:,} segments of 4 MiB. Split it across channels."
-                )
-            for part, start in enumerate(starts):
-                length = min(limits.SEGMENT_BYTES, size - start)
-                segments.append(
-                    Segment(len(segments), file.name, offset + start, length, tensor, part)
-                )
-    return Layout(encoded, files, tensors, segments)
+        by_file.append(own := _tensors(file))
+        tensors += own
+        segments += sum(-(-size // limits.SEGMENT_BYTES) for _, size, _ in _extents(file, own))
+        if len(tensors) > limits.TENSORS or segments > limits.SEGMENTS:
+            raise BadDataError(
+                f"The checkpoint is over the limit of {limits.TENSORS:,} tensors or "
+                f"{limits.SEGMENTS:,} segments of 4 MiB. Split it across channels."
+            )
+    return Layout(encoded, files, tensors, segments, by_file)
 
 
 def _files(encoded: bytes) -> Iterator[File]:
-    at = 0
+    at = headers = 0
     try:
         for _ in range(limits.FILES):
             name_length, size, header_length = _FILE.unpack_from(encoded, at)
+            if (headers := headers + header_length) > limits.HEADER_BYTES:
+                raise BadDataError(
+                    f"A version's headers are over the limit of {limits.HEADER_BYTES:,} bytes."
+                )
             fields = struct.Struct(f"{_FILE.size}x{name_length}s{header_length}s")
             name, header = fields.unpack_from(encoded, at)
             yield File(_safe(name.decode()), size, header)
@@ -121,22 +134,32 @@ def _bad_name(name: str) -> BadDataError:
 
 
 def _check_names(names: list[str]) -> None:
-    folders = {str(folder) for name in names for folder in PurePosixPath(name).parents}
-    if clashes := folders.intersection(names):
-        raise _bad_name(min(clashes))
     if names != sorted(set(names)):
         raise BadDataError("A version's files are repeated or out of order.")
+    for name in names:
+        # The names in a folder sort between these two, as "0" follows "/".
+        if bisect_left(names, f"{name}/") < bisect_left(names, f"{name}0"):
+            raise _bad_name(name)
 
 
-def _extents(file: File) -> list[tuple[int, int, Tensor | None]]:
+def _tensors(file: File) -> list[Tensor]:
     if not file.header:
-        return [(0, file.size, None)]
-    start = HEADER_LENGTH.size + len(file.header)
+        return []
     try:
-        tensors = safetensors.parse_header(file.header, file.size - start)
+        return safetensors.parse_header(file.header, file.size - _start(file))
     except BadDataError as error:
         raise not_safetensors(file.name, str(error)) from error
-    return [(start + tensor.offset, tensor.size, tensor) for tensor in tensors]
+
+
+def _extents(file: File, tensors: list[Tensor]) -> Iterable[tuple[int, int, Tensor | None]]:
+    if not file.header:
+        return [(0, file.size, None)]
+    start = _start(file)
+    return ((start + tensor.offset, tensor.size, tensor) for tensor in tensors)
+
+
+def _start(file: File) -> int:
+    return HEADER_LENGTH.size + len(file.header)
 
 
 def not_safetensors(name: str, fault: str) -> BadDataError:

@@ -47,6 +47,6 @@ def decode_manifest(data: bytes) -> Manifest:
         raise BadDataError("A manifest is malformed.")
     end = _HEADER.size + layout_length
     layout = decode_layout(data[_HEADER.size : end])
-    if len(data) - end != len(layout.segments) * HASH_BYTES:
+    if len(data) - end != layout.segment_count * HASH_BYTES:
         raise BadDataError("A manifest has the wrong number of hashes.")
     return Manifest(layout, data[end:])

@@ -27,7 +27,7 @@ class Tagged(Message, frozen=True, tag=str.lower):
 
 class _Preamble(Message, frozen=True):
     format: int
-    requires: tuple[str, ...] = ()
+    requires: Annotated[tuple[str, ...], msgspec.Meta(max_length=64)] = ()
     type: str | None = None
 
 
@@ -47,18 +47,23 @@ def decode(data: bytes, kind: type[M], what: str) -> M:
 def decode_any(data: bytes, kinds: Any, what: str, *, skip_unknown: bool = False) -> Any:
     """As `decode`, for a union of tagged messages. One that is skipped gives None."""
     try:
-        fields = msgpack.unpackb(data)
-        preamble = msgspec.convert(fields, _Preamble)
+        # This pass builds nothing else, and proves every length that the next one allocates for.
+        preamble = _decoder(_Preamble).decode(data)
         if skip_unknown and preamble.type and preamble.type not in _tags(kinds):
             return None
         if preamble.format > FORMAT:
             raise NewerFormatError(what)
-        message = msgspec.convert(fields, kinds, builtin_types=(bytes,))
-    except (ValueError, msgspec.ValidationError, msgpack.UnpackException) as error:
-        raise BadDataError(f"{what} is malformed ({error}).") from error
+        message = _decoder(kinds).decode(data)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise BadDataError(f"{what} is malformed ({error!s:.200}).") from error
     if not set(preamble.requires) <= set(message.__struct_fields__):
         raise NewerFormatError(what)
     return message
+
+
+@cache
+def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kinds)
 
 
 @cache

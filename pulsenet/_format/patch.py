@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from pulsenet._errors import BadDataError
 from pulsenet._format import limits, messages
 from pulsenet._format.hashing import Hash
-from pulsenet._format.layout import Layout
+from pulsenet._format.layout import LAYOUT_BYTES, Layout
 from pulsenet._format.manifest import Manifest, decode_manifest
 
 MAGIC = b"pulsepat"
@@ -104,7 +104,7 @@ class Patch:
     def layout_after(self, base_layout: bytes) -> bytes:
         if self._layout is None:
             return base_layout
-        return _decompress(self._layout, limits.MANIFEST_BYTES, like=base_layout)
+        return _decompress(self._layout, LAYOUT_BYTES, like=base_layout)
 
     def base_of(self, number: int) -> int:
         _require(0 <= number < self.segments)

@@ -35,6 +35,11 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
 
+class _Anything(msgspec.Struct):
+    pass
+
+
+_check_syntax = msgspec.json.Decoder(_Anything).decode  # Fast, since it builds nothing.
 _read_map = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_entry = msgspec.json.Decoder(_Entry).decode
 
@@ -42,6 +47,7 @@ _read_entry = msgspec.json.Decoder(_Entry).decode
 def parse_header(header: bytes, data_size: int) -> list[Tensor]:
     """List the tensors in file order. They must cover the `data_size` bytes exactly."""
     try:
+        _check_syntax(header)
         entries = _read_map(header)
         entries.pop(METADATA, None)
         tensors = [_tensor(name, _read_entry(entry)) for name, entry in entries.items()]
@@ -52,7 +58,7 @@ def parse_header(header: bytes, data_size: int) -> list[Tensor]:
     end = 0
     for tensor in tensors:
         if tensor.offset != end:
-            raise BadDataError(f"tensor {tensor.name!r} overlaps another or follows a gap")
+            raise BadDataError(f"tensor {tensor.name[:200]!r} overlaps another or follows a gap")
         end += tensor.size
     if end != data_size:
         fault = "is truncated" if end > data_size else "has trailing bytes"
@@ -65,9 +71,9 @@ def parse_header(header: bytes, data_size: int) -> list[Tensor]:
 def _tensor(name: str, entry: _Entry) -> Tensor:
     start, end = entry.data_offsets
     if entry.dtype not in dtypes.BITS:
-        raise BadDataError(f"tensor {name!r} has the unknown dtype {entry.dtype!r}")
+        raise BadDataError(f"tensor {name[:200]!r} has the unknown dtype {entry.dtype[:20]!r}")
     if math.prod(entry.shape) * dtypes.BITS[entry.dtype] != (end - start) * 8:
-        raise BadDataError(f"the offsets of tensor {name!r} do not fit its shape and dtype")
+        raise BadDataError(f"the offsets of tensor {name[:200]!r} do not fit its shape and dtype")
     return Tensor(name, *_shared(entry.dtype, entry.shape), start, end - start)
 
 
@@ -80,7 +86,7 @@ def _shared(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
 def metadata(header: bytes) -> dict[str, str]:
     try:
         return msgspec.json.decode(_read_map(header)[METADATA], type=dict[str, str])
-    except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
+    except (KeyError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return {}
 
 

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from allocation import allocating_under
 from pulsenet._checkpoint.selection import select
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
@@ -178,6 +179,30 @@ def test_only_files_that_are_sent_count_against_the_limit(tmp_path, monkeypatch)
     select(save(tmp_path, "model.safetensors a.json b.pt"))
     with pytest.raises(PulsenetError, match="over the limit of 2 files"):
         select(save(tmp_path, "b.json"))
+
+
+@pytest.mark.parametrize(
+    ("names", "indexed"),
+    [(shards(1, of="999999"), ""), ("a.safetensors", shards(*range(5000), of="05000"))],
+    ids=["by name", "by index"],
+)
+def test_more_shards_than_a_version_may_have_are_not_looked_for(tmp_path, names, indexed):
+    write_index(save(tmp_path, names), indexed)
+    with pytest.raises(PulsenetError, match="over the limit of 4,096 files"):
+        select(tmp_path)
+
+
+def test_missing_shards_are_listed_one_series_at_a_time(tmp_path):
+    save(tmp_path, " ".join(shards(1, of="04000", stem=stem) for stem in range(50)))
+    with allocating_under(3 << 20), pytest.raises(PulsenetError, match="lacks the shard 0-00002"):
+        select(tmp_path)
+
+
+def test_the_rest_of_an_index_costs_no_memory(tmp_path):
+    text = json.dumps({"metadata": [[]] * 200_000, "weight_map": {"w": "model.safetensors"}})
+    (save(tmp_path, "model.safetensors") / INDEX).write_text(text)
+    with allocating_under(2 * len(text)):
+        assert INDEX in select(tmp_path).files
 
 
 def test_an_index_left_behind_by_a_merge_is_no_missing_shard(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from allocation import allocating_under
 from format import golden
 from format.samples import CONFIG, WEIGHTS, hash_of, manifest_of, mutations, raw_layout
 from pulsenet._errors import BadDataError, NewerFormatError
@@ -103,6 +104,10 @@ def test_names_that_make_no_folder_are_refused(names, fault):
             "TENSORS",
             lambda count: [weights_file("a", [0, 0]), weights_file("b", [0] * (count - 2))],
         ),
+        (
+            "HEADER_BYTES",
+            lambda count: [File("a", 10, b"{}"), File("b", 6 + count, b"{}".ljust(count - 2))],
+        ),
         ("SEGMENTS", lambda count: [File("a", 1, b""), File("b", (count - 1) * SEGMENT, b"")]),
     ],
 )
@@ -116,6 +121,23 @@ def test_a_limit_may_be_reached_but_not_passed(monkeypatch, limit, files):
 def test_an_absurd_size_is_refused_before_it_is_cut():
     with pytest.raises(BadDataError, match="over the limit"):
         layout_of([File("a", 2**64 - 1, b"")])
+
+
+def test_segments_are_not_made_for_a_manifest_that_lacks_their_hashes():
+    layout = raw_layout((b"a", 100_000 * SEGMENT, b""))
+    with allocating_under(100_000), pytest.raises(BadDataError, match="number of hashes"):
+        decode_manifest(golden.MANIFEST[:12] + len(layout).to_bytes(4, "little") + layout)
+
+
+def test_deep_names_cost_no_more_than_their_length():
+    encoded = raw_layout(*((b"%03d" % number + b"/a" * 500, 0, b"") for number in range(100)))
+    with allocating_under(5 * len(encoded)):
+        assert len(decode_layout(encoded).files) == 100
+
+
+def test_names_that_only_start_alike_do_not_clash():
+    names = ["a", "a.b/c", "a0", "a0b/c", "b/a/c"]
+    assert [file.name for file in layout_of(File(name, 1, b"") for name in names).files] == names
 
 
 def test_the_largest_layout_fits_in_a_manifest():

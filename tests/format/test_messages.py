@@ -1,6 +1,7 @@
 import msgpack
 import pytest
 
+from allocation import allocating_under
 from format.samples import mutations
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import control, limits, messages, wire
@@ -194,6 +195,31 @@ def test_a_value_of_the_wrong_type_or_range_is_malformed(changes):
 def test_bytes_that_are_not_one_plain_map_are_malformed(data):
     with pytest.raises(BadDataError, match="malformed"):
         messages.decode_any(data, wire.Request, "A request")
+
+
+def test_an_unknown_key_costs_no_memory():
+    encoded = msgpack.packb(CHUNK | {"hint": [[]] * 200_000})
+    with allocating_under(100_000):
+        assert messages.decode_any(encoded, wire.Request, "It") == wire.GetChunk(PATCH, ROOT, 0)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\x81\xa1a" + b"\xdd\0\0\xff\xff" * 1000 + bytes(65_535),
+        b"\x83\xa6format\1\xa4type\xa7publish\xa5files\xdd\1\0\0\0",
+        msgpack.packb({"format": 1, "type": "getstatus", "requires": ["ab"] * 200_000}),
+    ],
+    ids=["nested lengths", "false length", "requires"],
+)
+def test_a_message_that_would_swell_is_refused_before_it_does(data):
+    with allocating_under(100_000), pytest.raises(BadDataError, match="malformed"):
+        messages.decode_any(data, control.Request, "It")
+
+
+def test_an_error_does_not_repeat_a_long_value():
+    with pytest.raises(BadDataError, match=r"^A request is malformed.{,250}$"):
+        request(type="a" * 4000)
 
 
 @pytest.mark.parametrize("extra", [{}, {"format": 2}, {"hint": 1, "requires": ["hint"]}], ids=str)

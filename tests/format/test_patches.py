@@ -4,10 +4,12 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from allocation import allocating_under
 from format import golden
-from format.samples import CONFIG, WEIGHTS, hash_of, manifest_of, mutations
+from format.samples import CONFIG, WEIGHTS, hash_of, manifest_of, mutations, raw_layout
 from pulsenet._checkpoint.replay import Replay
 from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._format import limits
 from pulsenet._format.layout import File
 from pulsenet._format.manifest import decode_manifest
 from pulsenet._format.patch import MAGIC, NO_BASE, Patch, encode_index
@@ -135,6 +137,20 @@ def test_an_index_that_does_not_add_up_is_malformed(changes):
 def test_a_patch_that_does_not_fit_its_base_is_refused(changes, fault):
     with pytest.raises(BadDataError, match=fault):
         replayed(golden_with(**changes))
+
+
+@pytest.mark.parametrize("segments", [2, 4, 100_000])
+def test_a_layout_with_more_or_fewer_segments_than_the_index_is_refused_uncut(segments):
+    layout = zstandard.compress(raw_layout((b"a", segments * limits.SEGMENT_BYTES, b"")))
+    patch = read(golden_with(layout=layout))
+    with allocating_under(1 << 20), pytest.raises(BadDataError, match="one entry for each segment"):
+        Replay(BASE, None, [patch])
+
+
+def test_a_frame_that_is_larger_than_any_layout_is_not_unpacked():
+    patch = read(golden_with(layout=zstandard.compress(bytes(105_000_000))))
+    with pytest.raises(BadDataError, match="malformed"):
+        patch.layout_after(BASE.layout.encoded)
 
 
 def test_a_mutated_patch_is_refused_or_gives_the_right_bytes():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from allocation import allocating_under
 from format.samples import HEADER, mutations
 from pulsenet._errors import BadDataError
 from pulsenet._format.safetensors import Tensor, build_header, metadata, parse_header
@@ -74,6 +75,20 @@ def test_metadata_that_is_absent_or_odd_is_no_fault(encoded):
 def test_a_bad_header_is_refused_with_its_fault(encoded, size, fault):
     with pytest.raises(BadDataError, match=fault):
         parse_header(encoded, size)
+
+
+@pytest.mark.parametrize(
+    "entry", [("U8" * 5000, [], [0, 1]), ("U8", [2], [0, 1]), ("U8", [1], [1, 2])]
+)
+def test_an_error_does_not_repeat_a_long_name(entry):
+    with pytest.raises(BadDataError, match=r"^.{,300}$"):
+        parse_header(header(**{"a" * 10_000: entry}), 1)
+
+
+def test_a_header_that_is_cut_short_is_refused_before_its_tensors_are_listed():
+    encoded = header(**{str(number): ("U8", [0], [0, 0]) for number in range(10_000)})[:-1]
+    with allocating_under(100_000), pytest.raises(BadDataError, match="malformed"):
+        parse_header(encoded, 0)
 
 
 def test_a_mutated_header_is_refused_or_still_covers_the_data():
