@@ -33,7 +33,10 @@ def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> 
     if key_file and key_file.exists():
         if not home.has_identity(data_dir):
             home.mark_unrecovered(data_dir)
-        _learn_members(data_dir, key_file, identity.ticket.membership.channel)
+        try:
+            _learn_members(data_dir, key_file, identity.ticket.membership.channel)
+        except (OSError, BadDataError, NewerFormatError) as error:
+            log.warning("The members beside the key file are not taken in: %s", error)
     home.save_identity(data_dir, identity)
     if key_file and not key_file.exists():
         word = spell(_PREFIX, messages.encode(identity))
@@ -69,14 +72,11 @@ def save_members(key_file: Path, members: Members) -> None:
 
 def _learn_members(data_dir: Path, key_file: Path, channel: bytes) -> None:
     """At every start, since a folder from a backup knows less than the file."""
-    revocations = guests.Revocations(data_dir, channel)
-    try:
-        encoded = files.read_file(_beside(key_file), _MEMBERS_BYTES)
-        members = messages.decode(encoded, Members, "The list of members")
-        revoked = revocations.add(members.revocations)
-    except (OSError, BadDataError, NewerFormatError):  # The members will tell it, if they find it.
+    if not (path := _beside(key_file)).exists():
         return
-    revocations.save(revoked)
+    members = messages.decode(files.read_file(path, _MEMBERS_BYTES), Members, str(path))
+    revocations = guests.Revocations(data_dir, channel)
+    revocations.save(revocations.add(members.revocations))
     own = home.read_contacts(data_dir)
     ids = {known.contact.id for known in own}
     if others := tuple(known for known in members.known if known.contact.id not in ids):

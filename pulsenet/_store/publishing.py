@@ -97,7 +97,6 @@ def publish(
     except BaseException:
         store.drop_unsigned()
         raise
-    replica.take_stock()
     replica.switch(record, folder)
     return signed
 

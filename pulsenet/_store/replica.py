@@ -61,6 +61,7 @@ class Replica:
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.
         self._stock = Holdings()
         self._resumed = False
+        self._next: Copy | None = None  # Verified, but the disk did not take the switch to it.
         self._doubted: Copy | None = None
         self.tidied: tuple[Path, int] | None = None  # The copy, and the store's losses by then.
         self._collected: list[Part] = []  # What the store had after it was last collected.
@@ -102,6 +103,8 @@ class Replica:
             self._check(copy.record, copy.folder, on_progress)
         elif self.current and linked_copy(self.copies.folder) != self.current.folder.path:
             self.copies.point_at(self.current.folder.path)
+        if (waiting := self._next) and waiting.stamps == waiting.folder.stamps():
+            self.switch(waiting.record, waiting.folder)
 
     def room(self, dense: int) -> Room:
         in_use = self.copy.folder.path if self.copy else None
@@ -112,7 +115,7 @@ class Replica:
 
     def switch(self, record: Record, folder: Folder) -> None:
         """Hand out a verified folder from now on."""
-        stamps = folder.stamps()
+        self._next = Copy(record, folder, folder.stamps())
         self.store.keep_manifest(record, folder.manifest)
         if not self.store.route_to(record.version):
             folder.sync()
@@ -120,7 +123,7 @@ class Replica:
         self.position = record.version
         self.copies.point_at(folder.path)
         self._replaced += bool(self.copy and self.copy.damaged_files)
-        self.copy, self._resumed = Copy(record, folder, stamps), True
+        self.copy, self._next = self._next, None
         self.take_stock()
 
     def note_collected(self) -> None:
@@ -183,7 +186,7 @@ class Replica:
             self._check(record, folder, on_progress)
         else:
             self.copies.point_at(None)
-        self._resumed |= record is not None or not self.position
+        self._resumed = record is not None or not self.position
 
     def _stored_copy(self, record: Record, on_progress: OnProgress) -> Folder | None:
         if not (path := self.copies.newest(record.version)):

@@ -59,7 +59,7 @@ SCENARIOS = {
     "trainer-collect": Scenario("trainer", FOLLOWING + [publish] * 5, [publish, rest], OFTEN),
     "trainer-merge": Scenario("trainer", AWAY, [PEER, rest]),
     "trainer-restart": Scenario("trainer", [*FOLLOWING, publish, stop("trainer")], [TRAINER, rest]),
-    "trainer-frugal-first": Scenario("trainer", [TRAINER], [publish], FRUGAL),
+    "trainer-frugal-first": Scenario("trainer", [TRAINER, PEER], [publish], FRUGAL),
     "trainer-frugal": Scenario("trainer", FOLLOWING, [publish], FRUGAL),
     "trainer-rollback": Scenario("trainer", [*FOLLOWING, publish], [roll_back]),
     "trainer-recover": Scenario("trainer", [*FOLLOWING, publish], [recover]),
