@@ -73,6 +73,11 @@ class Replica:
         return copy if copy and not copy.damaged_files else None
 
     @property
+    def sources(self) -> list[Copy]:
+        """The copies whose segments neighbours may have."""
+        return [copy for copy in (self.copy, self._next) if copy]
+
+    @property
     def holdings(self) -> Holdings:
         return msgspec.structs.replace(self._stock, merged=self.store.merges.spans)
 
@@ -105,6 +110,7 @@ class Replica:
             self.copies.point_at(self.current.folder.path)
         if (waiting := self._next) and waiting.stamps == waiting.folder.stamps():
             self.switch(waiting.record, waiting.folder)
+        self._next = None
 
     def room(self, dense: int) -> Room:
         in_use = self.copy.folder.path if self.copy else None
@@ -116,15 +122,17 @@ class Replica:
     def switch(self, record: Record, folder: Folder) -> None:
         """Hand out a verified folder from now on."""
         self._next = Copy(record, folder, folder.stamps())
-        self.store.keep_manifest(record, folder.manifest)
-        if not self.store.route_to(record.version):
-            folder.sync()
-        home.save_position(self._data_dir, record.version)
-        self.position = record.version
-        self.copies.point_at(folder.path)
-        self._replaced += bool(self.copy and self.copy.damaged_files)
-        self.copy, self._next = self._next, None
-        self.take_stock()
+        try:
+            self.store.keep_manifest(record, folder.manifest)
+            if not self.store.route_to(record.version):
+                folder.sync()
+            home.save_position(self._data_dir, record.version)
+            self.position = record.version
+            self.copies.point_at(folder.path)
+            self._replaced += bool(self.copy and self.copy.damaged_files)
+            self.copy, self._next = self._next, None
+        finally:
+            self.take_stock()
 
     def note_collected(self) -> None:
         self._collected = self._parts()
@@ -149,7 +157,7 @@ class Replica:
         self.take_stock()
 
     def take_stock(self) -> None:
-        copies = [self.current.record.version] if self.current else []
+        copies = [copy.record.version for copy in self.sources if not copy.damaged_files]
         anchors = offered(self.store.whole_anchors(), self.in_demand)
         self._stock = holdings_of(copies, anchors, self.store.patches.roots())
         self.store.merges.take_stock()

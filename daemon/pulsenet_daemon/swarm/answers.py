@@ -65,7 +65,9 @@ class Answers:
         return manifest if manifest and manifest.state == state else None
 
     def _pack(self, segment_hash: bytes) -> bytes | None:
-        copy = self._replica.copy
+        copy = next(
+            (c for c in self._replica.sources if c.folder.manifest.find(segment_hash)), None
+        )
         if not copy or not (segment := copy.folder.manifest.find(segment_hash)):
             return None
         plain = scratch(segment.size)
