@@ -37,7 +37,7 @@ class Shell:
             env=self.env,
             timeout=PATIENCE_SECONDS,
         )
-        assert done.returncode == status, done.stderr
+        assert status is None or done.returncode == status, done.stderr
         assert "Traceback" not in done.stderr
         return done
 

@@ -93,10 +93,17 @@ def test_corrupt_weights_are_never_exported(pair, tmp_path):
 def test_verify_exits_1_while_damage_remains(pair):
     pair.on("peer", "wait", "--version", pair.publish()[1]["version"])
     pair.on("peer", "verify")
-    flip_byte(max((pair.folder / "peer/store/records").iterdir()))
-    assert "Damaged: the record" in pair.on("peer", "verify", status=1).stdout
-    flip_byte(next((pair.folder / "peer/store/anchors").iterdir()))
-    assert "Repaired: the anchor" in pair.on("peer", "verify", "--repair").stdout
+
+    def verify_damaged(pattern, *options):
+        for _ in range(3):  # The scrub may get there first.
+            flip_byte(max((pair.folder / "peer/store").glob(pattern)))
+            done = pair.on("peer", "verify", *options, status=None)
+            if "All is sound" not in done.stdout:
+                break
+        return done.returncode, done.stdout.partition(" of version")[0]
+
+    assert verify_damaged("records/*/*") == (1, "Damaged: the record")
+    assert verify_damaged("anchors/*", "--repair") == (0, "Repaired: the anchor")
     pair.on("peer", "verify")
 
 
