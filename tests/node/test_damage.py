@@ -14,6 +14,8 @@ from node.scenes import SHARD, copy_of, following, stored
 from pulsenet import PulsenetError
 from pulsenet._disk import lease
 from pulsenet._format import control
+from pulsenet._store import home
+from pulsenet._store.replica import Replica
 
 DAMAGE = {
     "flipped": lambda copy: flip_byte(copy / SHARD),
@@ -275,6 +277,19 @@ async def test_verify_repairs_a_store_that_was_deleted_a_moment_ago(cluster, aut
     shutil.rmtree(peer.settings.data_dir / "store")
     checked = await ask(peer, control.Verify(True))
     assert ("the anchor of version 1" in checked.found, checked.remaining) == (True, [])
+
+
+@pytest.mark.parametrize("has_rebooted", [True, False])
+async def test_after_a_reboot_the_link_is_gone_until_the_copy_is_hashed(
+    cluster, autojump_clock, monkeypatch, has_rebooted
+):
+    _, peer = await following(cluster)
+    await cluster.stop(peer)
+    if has_rebooted:
+        monkeypatch.setattr(home, "boot_id", lambda: "another")
+    Replica(peer.settings.data_dir, peer.settings.weights_dir, peer.replica.store.chain.channel)
+    assert (peer.settings.weights_dir / "current").is_symlink() != has_rebooted
+    await cluster.expect(await cluster.peer())
 
 
 async def test_a_damaged_old_record_is_dropped_and_fetched_again(cluster, autojump_clock):

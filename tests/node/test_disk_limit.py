@@ -94,7 +94,8 @@ async def test_a_host_with_two_copies_of_room_returns_after_its_patches_are_gone
 
 
 async def test_a_smaller_model_comes_within_the_limit(cluster, autojump_clock, peaks):
-    trainer, peer = await cluster.trainer(), await cluster.peer(max_disk=round(2.2 * DENSE))
+    limit = round(2.2 * DENSE)
+    trainer, peer = await cluster.trainer(max_disk=limit), await cluster.peer(max_disk=limit)
     await cluster.publish(trainer, steps=2, pause=2)
     cluster.run = Run(cluster.folder / "smaller", [DENSE // 40] * 12)
     await cluster.publish(trainer, pause=3)
