@@ -170,7 +170,7 @@ class Promises:
         ends = [end for each in self.world.network.nodes.values() for end in each.links.values()]
         streams = max((sum(not each.closed for each in end.streams) for end in ends), default=0)
         tasks = trio.lowlevel.current_statistics().tasks_living
-        descriptors = open_descriptors() - self._descriptors
+        descriptors = open_descriptors() - self._descriptors - self.world.files_on_offer
         for kind, count, bound in (
             ("link ends", len(ends), nodes * (nodes - 1)),
             ("streams on a link", streams, STREAMS_PER_LINK_END),

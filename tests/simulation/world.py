@@ -21,6 +21,7 @@ class World(Cluster):
         self.chance, self.clock, self.trace, self.disk = chance, clock, trace, Disk(chance)
         self.run = Run(folder / "run", TENSOR_SIZES, seed=chance.getrandbits(32))
         self.offered = {}  # Checkpoints by step. A publish that fails may still have signed one.
+        self.files_on_offer = 0  # Opened by the schedule, for publishes that wait their turn.
         choices = {"anchor_every": chance.choice([None, 2, 3]), "recover": chance.random() < 0.3}
         self.hosts = [Host(self, "trainer", key_file=folder / "channel.key", **choices)]
         self.is_trainer_replaced = False
@@ -51,7 +52,11 @@ class World(Cluster):
         self.offered[step] = contents(checkpoint)
         with open_all(select(checkpoint).files) as descriptors:
             request = control.Publish(list(descriptors), step, {})
-            return await self.hosts[0].ask(request, descriptors)
+            self.files_on_offer += len(descriptors)
+            try:
+                return await self.hosts[0].ask(request, descriptors)
+            finally:
+                self.files_on_offer -= len(descriptors)
 
     async def recover(self):
         await self.hosts[0].ask(control.Recover())
