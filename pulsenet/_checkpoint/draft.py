@@ -38,14 +38,19 @@ class Draft:
     def missing(self) -> list[Segment]:
         return [segment for segment in self.layout.segments if not self._hashes[segment.number]]
 
-    def fill(self, make: Make, on_progress: OnProgress) -> None:
-        """Write each missing segment that can be made. The rest stay missing, for another try."""
+    def fill(self, make: Make, on_progress: OnProgress, *, only_try: bool = False) -> None:
+        """Write each missing segment that can be made. The rest stay missing, for another try.
+
+        If this is the `only_try`, the first that cannot be made ends it.
+        """
 
         def fill_one(segment: Segment) -> None:
             buffer = scratch(segment.size)
             try:
                 made = make(segment, buffer)
             except BadDataError:
+                if only_try:
+                    raise
                 return
             with files.opened(f"{self.path}/{segment.file}", os.O_RDWR) as descriptor:
                 if made.patched or not self._has(descriptor, segment, made.hash):

@@ -30,7 +30,7 @@ def write_checkpoint(
     unfinished = files.hidden(path if filling else path.parent)
     try:
         draft = Draft(unfinished, layout)
-        draft.fill(make, on_progress)
+        draft.fill(make, on_progress, only_try=True)
         draft.finish(state)
         if filling:
             for entry in list(unfinished.iterdir()):

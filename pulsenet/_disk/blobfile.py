@@ -32,7 +32,7 @@ class BlobFile:
         if length < FOOTER.size:
             raise self._damage()
         size, chunk_size = FOOTER.unpack(self.read_at(length - FOOTER.size, FOOTER.size))
-        if not 0 < chunk_size <= limits.SEGMENT_BYTES:
+        if not limits.LEAST_CHUNK_BYTES <= chunk_size <= limits.SEGMENT_BYTES:
             raise self._damage()
         list_size = -(-size // chunk_size) * HASH_BYTES
         if size + list_size + FOOTER.size != length or list_size > limits.CHUNK_LIST_BYTES:

@@ -18,7 +18,7 @@ _CHUNKS_WANTED = 128  # Enough to spread over many neighbours, and few enough to
 class Blob(Message, frozen=True):
     root: Hash  # The hash of the chunks' hashes, laid end to end.
     size: Count
-    chunk_size: Annotated[int, Meta(ge=1 << 10, le=limits.SEGMENT_BYTES)]
+    chunk_size: Annotated[int, Meta(ge=limits.LEAST_CHUNK_BYTES, le=limits.SEGMENT_BYTES)]
 
     def __post_init__(self) -> None:
         if self.list_size > limits.CHUNK_LIST_BYTES:

@@ -10,6 +10,7 @@ TENSORS = 1_000_000
 SEGMENTS = 2_000_000
 MANIFEST_BYTES = 192 << 20  # Room for all of the above at once.
 
+LEAST_CHUNK_BYTES = 1 << 10
 CHUNK_LIST_BYTES = 16 << 20  # The hashes of a 2 TiB patch.
 MESSAGE_BYTES = 256 << 10  # Any other message between peers, chunks and segments aside.
 REQUEST_BYTES = 4 << 10

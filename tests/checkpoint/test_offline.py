@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from checkpoints import Run, files_of, flip_byte, write_safetensors
-from pulsenet._checkpoint import offline
+from pulsenet._checkpoint import offline, output
 from pulsenet._checkpoint.parallel import unwatched
-from pulsenet._errors import PulsenetError
+from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.dtypes import BITS
+from pulsenet._format.layout import File, layout_of
 
 FRAMING = 1000  # More than a patch needs for its index, and far less than any tensor here.
 
@@ -223,3 +224,15 @@ def test_diff_never_overwrites_what_is_not_a_patch(tmp_path, step):
     with pytest.raises(PulsenetError, match="exists and is not a patch"):
         diff(old, new, min(new.glob("model*")))
     assert everything_in(tmp_path) == before
+
+
+def test_an_output_ends_at_the_first_segment_that_cannot_be_made(tmp_path):
+    layout, tried = layout_of([File("huge.txt", 1000 << 22, b"")]), []
+
+    def make(segment, buffer):
+        tried.append(segment)
+        raise BadDataError("It is bad.")
+
+    with pytest.raises(BadDataError):
+        output.write_checkpoint(tmp_path / "out", layout, b"", make, unwatched)
+    assert len(tried) < 20

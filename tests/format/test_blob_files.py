@@ -67,12 +67,19 @@ def test_a_damaged_chunk_is_named_and_never_read(tmp_path):
 
 def test_a_mutated_blob_file_is_refused_or_has_the_same_data(tmp_path):
     path = tmp_path / "blob"
-    path.write_bytes(b"two chunks")
-    seal(path, 5)
-    for number, data in enumerate(mutations(path.read_bytes(), 300)):
+    path.write_bytes(two_chunks := b"two chunks" * 103)
+    seal(path, 1024)
+    for number, data in enumerate(mutations(path.read_bytes(), 1000)):
         (path := tmp_path / str(number)).write_bytes(data)
         try:
             (file := BlobFile(path)).verify()
         except BadDataError:
             continue
-        assert file.read_at(0, file.blob.size) == b"two chunks"
+        assert file.read_at(0, file.blob.size) == two_chunks
+
+
+def test_a_blob_file_of_tiny_chunks_is_refused_unread(tmp_path):
+    (path := tmp_path / "blob").write_bytes(DATA)
+    seal(path, 1023)
+    with pytest.raises(BadDataError):
+        BlobFile(path)
