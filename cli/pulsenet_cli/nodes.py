@@ -17,7 +17,7 @@ from pulsenet._format.ticket import Ticket, decode_ticket
 from pulsenet._format.wire import Role
 from pulsenet_cli import terminal
 from pulsenet_cli.options import DEFAULT_PORT, DataDir, parse_place
-from pulsenet_cli.units import parse_rate, parse_size
+from pulsenet_cli.units import parse_duration, parse_rate, parse_size
 
 _EVERYWHERE = f"0.0.0.0:{DEFAULT_PORT}"
 
@@ -149,6 +149,18 @@ def join(
         Path | None,
         Option(metavar="FOLDER", help="A local copy of the starting model. It is only read."),
     ] = None,
+    hook: Annotated[
+        str | None,
+        Option(
+            "--exec",
+            metavar="CMD",
+            help="A shell command that loads the folder in PULSENET_PATH into an engine. "
+            "A version counts as served once it exits with 0.",
+        ),
+    ] = None,
+    hook_timeout: Annotated[
+        str, Option("--exec-timeout", metavar="DURATION", help="Stop it and try again after this.")
+    ] = "10m",
     data_dir: DataDir = None,
     listen: Listen = _EVERYWHERE,
     advertise: Advertise = None,
@@ -160,6 +172,8 @@ def join(
     weights_dir: WeightsDir = None,
 ) -> None:
     """Run a peer, which follows the trainer's newest version."""
+    if hook and role is JoinRole.relay:
+        raise UsageError("A relay has no engine. Leave out --exec, or use --role inference.")
     if ticket is not None and ticket_file:
         raise UsageError("Give the ticket as an argument or with --ticket-file, not both.")
     if ticket and os.path.lexists(ticket):
@@ -182,6 +196,8 @@ def join(
         name=name,
         weights_dir=weights_dir,
         seed=seed,
+        hook=hook,
+        hook_seconds=parse_duration("--exec-timeout", hook_timeout),
     )
 
 
@@ -204,6 +220,8 @@ def _run(
     recover: bool = False,
     refuse_nonfinite: bool = False,
     seed: Path | None = None,
+    hook: str | None = None,
+    hook_seconds: float = 0,
 ) -> None:
     address, folder = parse_place("--listen", listen, "0.0.0.0"), data_folder(data_dir)
     advertised = [parse_place("--advertise", each, "203.0.113.5") for each in advertise or ()]
@@ -232,6 +250,8 @@ def _run(
         recover=recover,
         refuse_nonfinite=refuse_nonfinite,
         seed=seed and given_path(seed),
+        hook=hook,
+        hook_seconds=hook_seconds,
     )
 
     def greet(status: control.Status) -> None:

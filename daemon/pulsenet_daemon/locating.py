@@ -54,7 +54,7 @@ async def _untouched_copy(node: Node, request: Locate) -> Copy:
     began, reported = trio.current_time(), request.damaged
 
     def obstacle() -> str | None:
-        lacking = waiting.lack(node, request.version or 1)
+        lacking = waiting.lack(node, node.verified, request.version or 1)
         is_idle = node.has_asked_around and node.condition()[0] not in ("syncing", "repairing")
         if lacking and is_idle and not request.patient:
             raise PulsenetError(lacking)

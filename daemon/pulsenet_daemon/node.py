@@ -20,6 +20,7 @@ from pulsenet_daemon.conversation import Conversations
 from pulsenet_daemon.gathering import Gatherer
 from pulsenet_daemon.granting import grant
 from pulsenet_daemon.heads import Heads
+from pulsenet_daemon.hook import run_hook
 from pulsenet_daemon.mesh.admission import Door
 from pulsenet_daemon.mesh.book import Book
 from pulsenet_daemon.mesh.dialling import Dialler
@@ -33,6 +34,7 @@ from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.swarm.downloads import Downloads
 from pulsenet_daemon.swarm.fetching import Fetcher
 from pulsenet_daemon.swarm.serving import Server
+from pulsenet_daemon.switching import Switcher
 from pulsenet_daemon.transport import Link, Stream, Transport
 from pulsenet_daemon.wishing import Wishing
 from pulsenet_daemon.work import Activity, Changes
@@ -83,6 +85,10 @@ class Node:
         builder = Builder(replica, gatherer, downloads, self._wishing, activity, settings.seed)
         mend = partial(mending.mend, replica, downloads)
         self.reconciler = Reconciler(replica, builder, gatherer.supply, mend, activity, changes)
+        self._switcher = None
+        if settings.hook:
+            switch = partial(run_hook, settings.hook, settings.hook_seconds)
+            self._switcher = Switcher(switch, replica, changes)
         self._server = Server(replica, settings.max_upload)
         self._conversations = Conversations(
             replica=replica,
@@ -108,6 +114,8 @@ class Node:
             nursery.start_soon(self.book.keep_saved)
             nursery.start_soon(self.heads.follow_gossip)
             nursery.start_soon(self._dialler.run, self.transport)
+            if self._switcher:
+                nursery.start_soon(self._switcher.run)
             if secret := self.identity.channel_secret:
                 base = self.settings.base
                 nursery.start_soon(grant, self._wishing, self.replica, secret, base, self.changes)
@@ -156,6 +164,19 @@ class Node:
         return any(self.neighbours) or self._dialler.all_failed or self.is_trainer
 
     @property
+    def verified(self) -> int | None:
+        return current.record.version if (current := self.replica.current) else None
+
+    @property
+    def serving(self) -> int | None:
+        return self._switcher.serving if self._switcher else None
+
+    @property
+    def had(self) -> int | None:
+        """The version that counts for a wait."""
+        return self.serving if self._switcher else self.verified
+
+    @property
     def conflict(self) -> str | None:
         return next((each.conflict for each in self.neighbours if each.conflict), None)
 
@@ -173,6 +194,7 @@ class Node:
                 version=copy.record.version if copy else None,
                 damaged=bool(copy and copy.damaged_files),
                 fault=self._fault,
+                is_unserved=self.had != self.verified,
                 idle_seconds=self.reconciler.idle_seconds,
                 neighbours=count,
                 dial_error=None if count else self._dialler.error,
@@ -199,7 +221,7 @@ class Node:
             step=copy.record.step if copy else None,
             hash=copy.record.state.hex() if copy else None,
             path=str(current.folder.path) if current else None,
-            serving=None,
+            serving=self.serving,
             addresses=self.transport.addresses,
             peers=self.fleet.statuses(),
             unreachable=self._dialler.unreachable,
@@ -224,6 +246,8 @@ class Node:
             state=report.state,
             reason=reason and reason[:MEMBER_REASON_LENGTH],
             version=report.version,
+            serving=report.serving,
+            has_engine=report.has_engine,
         )
 
     def _beat(self, is_last: bool = False) -> None:
@@ -244,7 +268,8 @@ class Node:
     @property
     def _fault(self) -> str | None:
         own = self.standing.fault or self.reconciler.fault or self.heads.fault
-        return own or self.conflict or self._objection
+        engine = self._switcher.fault if self._switcher else None
+        return own or self.conflict or self._objection or engine
 
     @property
     def _objection(self) -> str | None:
@@ -268,12 +293,14 @@ class Node:
     def _report(self) -> Report:
         """Made once for each change, however many neighbours are told."""
         if not self._latest or self._latest[0].is_set():
-            (state, reason), current = self.condition(), self.replica.current
+            state, reason = self.condition()
             report = Report(
                 state=state,
                 holdings=self.replica.holdings,
                 reason=reason and reason[:REASON_LENGTH],
-                version=current.record.version if current else None,
+                version=self.verified,
+                serving=self.serving,
+                has_engine=self._switcher is not None,
             )
             self._latest = self.changes.upcoming, report
         return self._latest[1]

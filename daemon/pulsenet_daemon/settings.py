@@ -1,5 +1,6 @@
 """What an operator chooses about a node."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,3 +24,5 @@ class Settings:
     recover: bool = False
     refuse_nonfinite: bool = False
     seed: Path | None = None
+    hook: str | None = None  # A shell command.
+    hook_seconds: float = math.inf

@@ -26,15 +26,16 @@ async def wait(node: Node, request: Wait) -> Reached:
         target = target or (node.heads.newest if node.has_asked_around else None)
         if target is None:
             return "No version is known yet. " + (node.condition()[1] or "")
-        if request.ready and (unready := _unconfirmed(node) or lack(node, node.heads.newest or 1)):
+        if request.ready and (
+            unready := _unconfirmed(node) or lack(node, node.had, node.heads.newest or 1)
+        ):
             return unready
         if for_fleet:
             return _fleet_shortfall(node, target, request)
-        return lack(node, target)
+        return lack(node, node.had, target)
 
     await until_clear(node, obstacle, request.timeout)
-    current = node.replica.current
-    version = current.record.version if current and not for_fleet else target or 0
+    version = (target if for_fleet else node.had) or 0
     doubt = _unconfirmed(node) if request.version is None else None
     return Reached(version, [f"This may not be the newest version. {doubt}"] if doubt else [])
 
@@ -46,14 +47,13 @@ async def until_clear(node: Node, obstacle: Obstacle, timeout: float | None) -> 
         raise WaitTimeoutError(f"Timed out. {found}".strip())
 
 
-def lack(node: Node, version: int) -> str | None:
-    current = node.replica.current
-    if current and current.record.version >= version:
+def lack(node: Node, had: int | None, version: int) -> str | None:
+    if had and had >= version:
         return None
     state, reason = node.condition()
     if state == "current":
         reason = reason or "Nothing newer is published yet."
-    has = f"version {current.record.version}, not {version}" if current else "no version"
+    has = f"version {had}, not {version}" if had else "no version"
     return f"This node has {has}, and is {state}. {reason or ''}".strip()
 
 

@@ -5,13 +5,26 @@ The kernel keeps them, so a lease ends with its holder and outlasts a restart of
 
 import fcntl
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
 def hold(folder: Path) -> int | None:
     """Keep a version's folder as it is until the descriptor is closed. None if it is gone."""
     return _lock(folder, fcntl.LOCK_SH)
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[int | None]:
+    """As `hold`, but it ends with the block even for processes that have inherited it."""
+    descriptor = hold(folder)
+    try:
+        yield descriptor
+    finally:
+        if descriptor is not None:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
 
 def claim(folder: Path) -> int | None:

@@ -63,6 +63,7 @@ class PeerStatus(Message, frozen=True):
     serving: int | None
     last_seen: float  # Unix seconds.
     is_neighbour: bool
+    has_engine: bool = False  # It then has a version only once it is `serving` it.
 
 
 class Hold(Message, frozen=True):

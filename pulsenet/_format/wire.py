@@ -69,6 +69,7 @@ class Report(Tagged, frozen=True):
     version: Version | None = None
     serving: Version | None = None
     head: bytes | None = None  # A record, sent once on each stream.
+    has_engine: bool = False
 
 
 class Have(Tagged, frozen=True):
@@ -103,6 +104,7 @@ class Member(Message, frozen=True):
     reason: Annotated[str, Meta(max_length=MEMBER_REASON_LENGTH)] | None = None
     version: Version | None = None
     serving: Version | None = None
+    has_engine: bool = False
 
 
 class Roster(Tagged, frozen=True):

@@ -25,6 +25,7 @@ class Facts:
     version: int | None
     damaged: bool = False
     fault: str | None = None  # An error on this host, or a fork.
+    is_unserved: bool = False  # It has an engine, which does not have `version`.
     idle_seconds: float = 0  # Since it last found no way forward.
     neighbours: int = 0
     dial_error: str | None = None
@@ -41,6 +42,8 @@ def condition(facts: Facts) -> tuple[State, str | None]:
     if facts.head is None:
         return "waiting", alone or (_NO_PAST if facts.is_taken_over else _NOTHING_YET)
     if facts.version == facts.head and not facts.damaged:
+        if facts.is_unserved:
+            return "syncing", f"The engine is switching to version {facts.version}."
         if alone and facts.trainer == "stopped":
             return "current", "The trainer has been stopped, and no other node is in touch."
         return "current", alone or (_TRAINER_LOST if facts.trainer == "lost" else None)

@@ -162,7 +162,8 @@ def _neighbour_status(neighbour: Neighbour, doing: str | None = None) -> PeerSta
         state=report.state if report else "waiting",
         reason=silent or conflict or (report.reason if report else None) or doing,
         version=report.version if report and not conflict else None,  # A fork's are not ours.
-        serving=report.serving if report else None,
+        serving=report.serving if report and not conflict else None,
+        has_engine=bool(report and report.has_engine),
         last_seen=neighbour.last_seen,
         is_neighbour=True,
     )

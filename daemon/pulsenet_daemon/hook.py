@@ -1,0 +1,56 @@
+"""Run the operator's --exec command. Facts reach it in variables, and never in its text."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from pulsenet._errors import PulsenetError
+from pulsenet._format.record import Record
+
+_GRACE_SECONDS = 1  # Between SIGTERM and SIGKILL.
+
+
+async def run_hook(command: str, seconds: float, record: Record, path: Path, lease: int) -> None:
+    """It inherits the lease, so that the version stays held even if the node is killed."""
+    environment = {key: value for key, value in os.environ.items() if key != "PULSENET_TICKET"}
+    environment |= {
+        "PULSENET_PATH": str(path),
+        "PULSENET_VERSION": str(record.version),
+        "PULSENET_STEP": "" if record.step is None else str(record.step),
+        "PULSENET_HASH": record.state.hex(),
+        "PULSENET_LABELS": json.dumps(record.labels),
+    }
+    with trio.move_on_after(seconds):
+        done = await trio.run_process(
+            command,
+            shell=True,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            pass_fds=[lease],
+            start_new_session=True,
+            check=False,
+            deliver_cancel=_end_group,
+        )
+        if not (status := done.returncode):
+            return
+        outcome = f"exited with status {status}" if status > 0 else f"died of signal {-status}"
+        raise PulsenetError(f"The --exec command {outcome}. Its output is in the node's log.")
+    raise PulsenetError(
+        f"The --exec command was stopped after {seconds:g} s. Check it, or raise --exec-timeout."
+    )
+
+
+async def _end_group(process: trio.Process) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGTERM)
+        try:
+            await trio.sleep(_GRACE_SECONDS)
+        finally:  # Cut short once the shell has ended, but its children may not have.
+            os.killpg(process.pid, signal.SIGKILL)
