@@ -3,20 +3,22 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import trio
 
 from pulsenet._errors import PulsenetError
 from pulsenet._format.record import Signed
 from pulsenet._rules import recovery
-from pulsenet._store import home
+from pulsenet._store import home, keyfile
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import Neighbours
+from pulsenet_daemon.settings import Settings
 
 
 class Authority:
-    def __init__(self, data_dir: Path, replica: Replica, neighbours: Neighbours) -> None:
+    def __init__(self, settings: Settings, replica: Replica, neighbours: Neighbours) -> None:
+        data_dir, key_file = settings.data_dir, settings.key_file
+        self._noted = keyfile.read_members(key_file).highest if key_file else 0
         self._data_dir, self._replica, self._chain = data_dir, replica, replica.store.chain
         self._neighbours = neighbours
         self.is_unrecovered = home.is_unrecovered(data_dir)
@@ -29,7 +31,7 @@ class Authority:
         known = recovery.Knowledge(
             head=self._chain.head_version,
             taken=self._taken,
-            heard=max(heard, default=0),
+            heard=max([self._noted, *heard]),
             is_unrecovered=self.is_unrecovered,
         )
         return None if self._is_recovering else recovery.objection(known)
@@ -38,6 +40,11 @@ class Authority:
     def should_recover(self) -> bool:
         is_forked = any(each.is_forked for each in self._neighbours.linked())
         return bool(self.objection) or (is_forked and not self._is_recovering)
+
+    @property
+    def highest(self) -> int:
+        """That this folder or the file beside the key shows to be used."""
+        return max(self._taken, self._noted)
 
     @property
     def is_new(self) -> bool:
@@ -66,7 +73,7 @@ class Authority:
 
     def recovery_version(self) -> int | None:
         """None for an ordinary next version."""
-        highest = max([self._taken, *(each.head for each in self._neighbours.linked())])
+        highest = max([self.highest, *(each.head for each in self._neighbours.linked())])
         return recovery.version_after(highest, time.time()) if self._is_recovering else None
 
     async def note_signed(self, signed: Signed) -> None:

@@ -62,7 +62,7 @@ class Node:
         self.replica = replica = Replica(
             data, settings.weights_dir, membership.channel, self.is_trainer, settings.max_disk
         )
-        self.authority = Authority(data, replica, neighbours)
+        self.authority = Authority(settings, replica, neighbours)
         signer = self.authority if self.is_trainer else None
         self.heads = Heads(replica.store.chain, signer, neighbours, changes)
         self.pulse = Pulse(membership.channel, changes)

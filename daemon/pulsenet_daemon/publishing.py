@@ -58,8 +58,7 @@ async def run(node: Node, secret: bytes) -> None:
     backoff = Backoff(first=1, longest=60)
     async with trio.open_nursery() as nursery:
         if key_file := node.settings.key_file:
-            data = node.settings.data_dir
-            nursery.start_soon(keep_members, key_file, data, node.book, node.standing)
+            nursery.start_soon(keep_members, node, key_file)
         await _attempt(node, secret, is_due=False)
         while node.settings.recover:
             await recovering.until_due(node)

@@ -13,7 +13,7 @@ _REMEDY = "Check that no other trainer uses this key, and run `pulsenet recover`
 class Knowledge:
     head: int  # The newest sound record here.
     taken: int  # The highest number that shows here, in a damaged record too.
-    heard: int  # The newest that a peer has shown to be signed.
+    heard: int  # The newest that a peer, or the file beside the key, shows to be signed.
     is_unrecovered: bool
 
 

@@ -21,6 +21,7 @@ class Members(messages.Message, frozen=True):
     known: tuple[Known, ...] = ()
     invited: tuple[str, ...] = ()
     revocations: tuple[bytes, ...] = ()
+    highest: messages.Count = 0  # The last version, which needs neither a peer nor a clock.
 
 
 def trainer_identity(data_dir: Path, key_file: Path | None) -> Identity:
@@ -35,10 +36,11 @@ def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> 
             home.mark_unrecovered(data_dir)
         try:
             _learn_members(data_dir, key_file, identity.ticket.membership.channel)
-        except (OSError, BadDataError, NewerFormatError) as error:
+        except (OSError, BadDataError) as error:
             log.warning("The members beside the key file are not taken in: %s", error)
     home.save_identity(data_dir, identity)
     if key_file and not key_file.exists():
+        _beside(key_file).unlink(missing_ok=True)  # It was another key's.
         word = spell(_PREFIX, messages.encode(identity))
         files.write_file(key_file, f"{word}\n".encode(), mode=0o600)
         log.info("There was no key file, so this channel's keys are written to %s.", key_file)
@@ -66,15 +68,22 @@ def _read_key(path: Path) -> Identity | None:
     )
 
 
+def read_members(key_file: Path) -> Members:
+    """They only help, so a file that is absent or damaged counts as empty."""
+    try:
+        encoded = files.read_file(_beside(key_file), _MEMBERS_BYTES)
+        return messages.decode(encoded, Members, "The list of members")
+    except (OSError, BadDataError, NewerFormatError):
+        return Members()
+
+
 def save_members(key_file: Path, members: Members) -> None:
     files.write_file(_beside(key_file), messages.encode(members), mode=0o600)
 
 
 def _learn_members(data_dir: Path, key_file: Path, channel: bytes) -> None:
     """At every start, since a folder from a backup knows less than the file."""
-    if not (path := _beside(key_file)).exists():
-        return
-    members = messages.decode(files.read_file(path, _MEMBERS_BYTES), Members, str(path))
+    members = read_members(key_file)
     revocations = guests.Revocations(data_dir, channel)
     revocations.save(revocations.add(members.revocations))
     own = home.read_contacts(data_dir)

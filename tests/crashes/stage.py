@@ -3,11 +3,9 @@
 import random
 import tempfile
 from collections import Counter
-from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,6 +18,7 @@ from crashes.watching import watching
 from crashes.witness import Past, Witness
 from node.cluster import Cluster, ask, invite, timeless
 from pulsenet._format import control
+from simulation.determinism import InlinePool
 
 REST = 2
 PATIENCE = 45  # Seconds on the mock clock: more than a node's longest pause between tries.
@@ -149,18 +148,9 @@ def _repeatable(boot):
     stack = ExitStack()
     for name, value in {
         "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING": True,
-        "pulsenet._checkpoint.parallel._pool": SimpleNamespace(submit=_at_once),
+        "pulsenet._checkpoint.parallel._pool": InlinePool(),
         "pulsenet._store.home.boot_id": lambda: boot,
         "time.monotonic": lambda: 0.0,
     }.items():
         stack.enter_context(mock.patch(name, value, create=True))
     return stack
-
-
-def _at_once(work, *arguments):
-    future = Future()
-    try:
-        future.set_result(work(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future

@@ -282,10 +282,26 @@ async def test_a_stale_peer_does_not_pull_the_fleet_back_to_an_earlier_recovery(
     await cluster.expect(stale)
     await cluster.stop(stale)
     await lose(cluster, trainer)
+    key_file.with_name("channel.key.members").unlink()
     await cluster.publish(await cluster.trainer(key_file=key_file, recover=True), step=900)
     stale = await cluster.peer()
     await trio.sleep(2 * LOST_SECONDS)
     assert stale.status().step == 900
+
+
+async def test_the_file_beside_the_key_shows_a_backup_to_be_stale_with_no_peer_and_no_clock(
+    cluster, autojump_clock, key_file, monkeypatch
+):
+    trainer = await cluster.trainer(key_file=key_file)
+    await cluster.publish(trainer)
+    shutil.copytree(cluster.folder / "trainer", cluster.folder / "backup", symlinks=True)
+    first = (await ask(trainer, control.Recover())).record
+    await trio.sleep(0.01)
+    await lose(cluster, trainer)
+    monkeypatch.setattr(time, "time", lambda: 0)
+    with pytest.raises(PulsenetError, match="out of date"):
+        await cluster.publish(trainer := await cluster.trainer("backup", key_file=key_file))
+    assert (await ask(trainer, control.Recover())).record.version >= first.version + JUMP
 
 
 async def test_a_recovery_ends_although_the_peer_that_told_of_more_has_gone(
