@@ -11,14 +11,13 @@ from pulsenet._format.wire import MOST_WISHES, Wish, Wishes
 from pulsenet._rules.wishing import Hope, granted
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.feeds import Feed, on_change
-from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
+from pulsenet_daemon.mesh.neighbours import ANSWER_SECONDS, PROBE_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.swarm.downloads import Downloads
 from pulsenet_daemon.work import Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
 
-_ANSWER_SECONDS = 2
 _PARENTS_TRIED = 2
 
 
@@ -48,13 +47,17 @@ class Wishing:
         try:
             for _ in range(_PARENTS_TRIED):
                 self._tree.refresh()
-                with trio.move_on_after(_ANSWER_SECONDS):
+                with trio.move_on_after(ANSWER_SECONDS):
                     await self._changes.until(lambda: is_settled() or self._is_accepted(hope.wish))
                     break
                 if parent := self._tree.parent:  # It, or somebody beyond it.
                     parent.seems_frozen = True
             with trio.move_on_after(hope.seconds if self._is_accepted(hope.wish) else 0):
-                await self._changes.until(is_settled)
+                while True:
+                    with trio.move_on_after(PROBE_SECONDS):
+                        await self._changes.until(is_settled)
+                    if is_settled() or not await self._has_live_parent():
+                        break
         finally:
             self._own.remove(hope.wish)
             self._changes.notify()
@@ -89,6 +92,12 @@ class Wishing:
                 else:
                     await trio.sleep(backoff.next_pause())
             await changed.wait()
+
+    async def _has_live_parent(self) -> bool:
+        if (parent := self._tree.parent) and not await parent.answers():
+            self._tree.refresh()
+            return self._tree.parent is not parent
+        return True
 
     def _has_room_for(self, span: Span) -> bool:
         record = self._replica.store.chain.record(span.version)

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from checkpoints import Run, files_of, flip_byte, write_safetensors
+from memory_network import Bottleneck
 from node.cluster import ask
 from pulsenet._format import control, wire
 from pulsenet._format.hashing import digest
@@ -106,6 +107,27 @@ async def test_a_wish_goes_round_a_frozen_parent(cluster, autojump_clock, monkey
     replies = fetched(cluster, "peer")
     await cluster.expect(await cluster.peer(via=["parent", "other"]), seconds=4)
     assert wished and size_of(replies) < 0.25 * patches
+
+
+@pytest.mark.parametrize("when", [0.06, 0.1, 0.13], ids=["accepted", "offered", "under way"])
+async def test_a_parent_that_freezes_later_in_a_catch_up_costs_seconds(
+    cluster, autojump_clock, when
+):
+    await away(cluster, 2, 12)
+    cluster.network.cut("trainer", "peer")
+    stalls = []
+    cluster.network.path = lambda *ends: (
+        0.02 if set(ends) == {"other", "peer"} else 0.005,
+        stalls if "parent" in ends else [],
+    )
+    for name in "parent", "other":
+        await cluster.expect(await cluster.peer(name))
+    peer = await cluster.peer(via=["parent", "other"])
+    await trio.sleep(when)
+    assert peer.status().version == 2
+    stalls.append(Bottleneck(1e9))
+    stalls[0].book(1e12)
+    await cluster.expect(peer, seconds=5)
 
 
 async def test_a_wish_that_the_trainer_has_accepted_is_waited_for(

@@ -3,22 +3,25 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import trio
 
-from pulsenet._format import messages
+from pulsenet._format import limits, messages
 from pulsenet._format.holdings import Holdings, Part
 from pulsenet._format.invitation import TRAINER, Invitation
-from pulsenet._format.wire import Have, Hello, Member, Place, Report, Request, Wishes
+from pulsenet._format.wire import GetMerge, Have, Hello, Member, Place, Report, Request, Wishes
 from pulsenet._rules.bitsets import bits_of
-from pulsenet_daemon.transport import FETCH_PROTOCOL, Link, Stream
+from pulsenet_daemon.transport import FETCH_PROTOCOL, Link, LinkError, Stream
 
 log = logging.getLogger("pulsenet.network")
 
 LATELY_SECONDS = 30  # How long a lost peer still counts in the fleet, and a liar is kept out.
 PATIENCE_SECONDS = 10  # For the next byte of a reply.
+ANSWER_SECONDS = 2  # After which a neighbour seems frozen.
+PROBE_SECONDS = 1
+_NO_VERSION = 2**62 - 1
 _COMING_SECONDS = 60  # Without a new piece, a neighbour's download is taken to have ended.
 _MOST_PARTS = 32
 _MOST_OFFENDERS = 1024
@@ -92,6 +95,18 @@ class Neighbour:
             self.offence = offence
         self.is_linked = False
         self.scope.cancel()
+
+    async def answers(self) -> bool:
+        """Ask for what nobody has, to see whether it is frozen."""
+        self.seems_frozen = await self.ask_briefly(GetMerge(_NO_VERSION)) is None
+        return not self.seems_frozen
+
+    async def ask_briefly(self, request: GetMerge) -> bytes | None:
+        """A merged patch only saves bytes, so it is not worth a long wait."""
+        with trio.move_on_after(ANSWER_SECONDS), suppress(LinkError):
+            return await self.ask(request, limits.STATEMENT_BYTES)
+        self.seems_frozen = True
+        return None
 
     async def ask(self, request: Request, limit: int) -> bytes:
         """For a small reply, on a stream with no pieces on order. It is used again."""

@@ -8,7 +8,6 @@ import trio
 from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import BadDataError, NewerFormatError
-from pulsenet._format import limits
 from pulsenet._format.blob import Blob
 from pulsenet._format.hashing import digest
 from pulsenet._format.holdings import MERGED, SEGMENTS, Part
@@ -18,14 +17,12 @@ from pulsenet._format.merge import verify_merge
 from pulsenet._format.wire import GetChunk, GetChunkList, GetMerge, GetSegment
 from pulsenet._rules.bitsets import bits_of
 from pulsenet._store.replica import Replica
-from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
+from pulsenet_daemon.mesh.neighbours import PROBE_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.swarm.fetching import Fetcher
 from pulsenet_daemon.swarm.transfer import Transfer
-from pulsenet_daemon.transport import LinkError
 from pulsenet_daemon.work import Changes
 
 _BLOBS_AT_ONCE = 8
-_STATEMENT_SECONDS = 2  # A merged patch only saves bytes, so it is not worth a frozen neighbour.
 
 
 class _Tally:
@@ -69,7 +66,7 @@ class Downloads:
         for part in [each for each in parts if each.kind == MERGED]:
             async with self._merging:
                 if not self._replica.holdings.has(part) and await self._learn_merge(part):
-                    await self._blobs([part], on_progress, can_wait)
+                    await self._merged(part, on_progress, can_wait)
                     await trio.to_thread.run_sync(self._store.merges.take_stock)
                     self._changes.notify()
         if others := [each for each in parts if each.kind != MERGED]:
@@ -106,6 +103,31 @@ class Downloads:
         await trio.to_thread.run_sync(self._replica.take_stock)
         if self._replica.holdings != before:
             self._changes.notify()
+
+    async def _merged(self, part: Part, on_progress: OnProgress, can_wait: bool) -> None:
+        """Few hold it, and there are other ways, so it is given up as soon as they all freeze."""
+        done = 0
+
+        def note_progress(so_far: int, total: int) -> None:
+            nonlocal done
+            on_progress(done := so_far, total)
+
+        async def watch() -> None:
+            while True:
+                before = done
+                await trio.sleep(PROBE_SECONDS)
+                holders = [each for each in self._neighbours if each.holdings.has(part)]
+                for holder in holders:
+                    if done != before or await holder.answers():
+                        break
+                else:
+                    if holders and done == before:
+                        nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            await self._blobs([part], note_progress, can_wait)
+            nursery.cancel_scope.cancel()
 
     async def _blobs(self, parts: Sequence[Part], on_progress: OnProgress, can_wait: bool) -> None:
         blobs = await trio.to_thread.run_sync(lambda: [self._store.blob_of(p) for p in parts])
@@ -165,16 +187,12 @@ class Downloads:
                     await self._ask_for_merge(neighbour, part)
                 except BadDataError as error:
                     neighbour.drop(str(error))
-                except (LinkError, NewerFormatError):
+                except NewerFormatError:
                     continue
         return self._store.blob_of(part) is not None
 
     async def _ask_for_merge(self, neighbour: Neighbour, part: Part) -> None:
-        encoded = None
-        with trio.move_on_after(_STATEMENT_SECONDS) as patience:
-            encoded = await neighbour.ask(GetMerge(part.base), limits.STATEMENT_BYTES)
-        neighbour.seems_frozen |= patience.cancelled_caught
-        if encoded:
+        if encoded := await neighbour.ask_briefly(GetMerge(part.base)):
             chain = self._store.chain
             signed = verify_merge(chain.channel, encoded)
             merge, target = signed.merge, chain.record(part.version)

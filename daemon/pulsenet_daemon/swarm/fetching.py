@@ -149,7 +149,8 @@ class Fetcher:
                     reply_bytes=reply_bytes,
                     reply_seconds=reply_seconds,
                 )
-        return providers
+        awake = {lane: each for lane, each in providers.items() if not lane.neighbour.seems_frozen}
+        return awake or providers
 
     def _is_left_to_gateway(self, neighbour: Neighbour, transfer: Transfer) -> bool:
         """One host fetches from afar for a whole site."""
