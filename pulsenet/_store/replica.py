@@ -22,7 +22,7 @@ from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
 from pulsenet._rules.anchoring import offered
 from pulsenet._store import home
-from pulsenet._store.copies import Copies, linked_copy
+from pulsenet._store.copies import Copies, linked_copy, version_of
 from pulsenet._store.space import Room, measure
 from pulsenet._store.store import Store
 
@@ -52,10 +52,11 @@ class Replica:
         self.in_demand: Set[int] = set()  # What neighbours are downloading. Set it at any time.
         self.store = Store(data_dir / "store", channel)
         self.copies = Copies(weights_dir)
-        # If the position is lost, the link still shows how far the node had got.
+        # If the position is lost, the copies still show how far the node had got.
+        newest = min(max(map(version_of, self.copies.paths()), default=0), self.store.chain.highest)
         linked = min(self.copies.linked_version, self.store.chain.highest)
         position = home.read_position(data_dir)
-        self.position = position.version or linked
+        self.position = position.version or newest
         if position.version > linked or position.boot != home.boot_id():
             self.copies.point_at(None)  # It is stale, or a power cut may have torn the copy.
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.

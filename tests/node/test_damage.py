@@ -209,6 +209,22 @@ async def test_a_lost_position_does_not_send_a_node_backwards(cluster, autojump_
     await cluster.expect(peer, 3)
 
 
+async def test_nor_does_it_when_the_record_is_damaged_and_the_link_has_gone(
+    cluster, autojump_clock
+):
+    trainer, peer = await following(cluster)
+    await cluster.stop(trainer)
+    await cluster.stop(peer)
+    flip_byte(stored(peer, "records")[-1])
+    for name in "position", "weights/current":
+        (peer.settings.data_dir / name).unlink()
+    peer = await cluster.peer()
+    await trio.sleep(5)
+    assert peer.status().version is None
+    await cluster.trainer()
+    await cluster.expect(peer, 3, seconds=20)
+
+
 async def test_a_damaged_patch_is_fetched_again_rather_than_the_weights(cluster, autojump_clock):
     _, peer = await following(cluster)
     before = peer.transport.bytes_received
