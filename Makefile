@@ -13,16 +13,16 @@ test: .venv/installed-dev
 	$(BIN)/pytest -q -n $$(nproc) --maxprocesses 4 --dist loadfile $(ARGS)
 
 packaging: .venv/installed-dev
-	$(BIN)/pytest -q -m installs tests/deployment $(ARGS)
+	$(BIN)/pytest -q -m installs tests/system/deployment $(ARGS)
 
 simulate: .venv/installed-dev
-	$(BIN)/python tests/simulation/run.py $(ARGS)
+	$(BIN)/python tests/system/simulation/run.py $(ARGS)
 
 crashes: .venv/installed-dev
-	$(BIN)/python tests/crashes/sweep.py $(ARGS)
+	$(BIN)/python tests/system/crashes/sweep.py $(ARGS)
 
 fuzz: .venv/installed-dev .venv/installed-fuzz
-	$(BIN)/python tests/fuzz/run.py $(ARGS)
+	$(BIN)/python tests/system/fuzz/run.py $(ARGS)
 
 soak: install
 	$(BIN)/python benchmarks/soak $(ARGS)
@@ -31,7 +31,7 @@ bench: install
 	$(BIN)/python benchmarks/speed --traces '$(TRACES)' $(ARGS)
 
 vllm: .venv/installed-dev .venv-vllm/installed
-	VLLM_RIG=.venv-vllm $(BIN)/pytest -q tests/real_vllm
+	VLLM_RIG=.venv-vllm $(BIN)/pytest -q tests/system/real_vllm
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -51,6 +51,6 @@ lint: .venv/installed-dev
 	$(BIN)/pip install -q -c constraints.txt -e '.[$*]'
 	@touch $@
 
-.venv-vllm/installed: tests/real_vllm/rig/requirements.txt
-	tests/real_vllm/rig/install .venv-vllm
+.venv-vllm/installed: tests/system/real_vllm/rig/requirements.txt
+	tests/system/real_vllm/rig/install .venv-vllm
 	@touch $@

@@ -22,13 +22,13 @@ import torch
 from safetensors.torch import load, save
 
 from line_plots import Axis, Panel, figure
-from pulsenet._checkpoint.parallel import unwatched
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._format import signing
-from pulsenet._format.budget import check_budget
 from pulsenet._format.hashing import digest
-from pulsenet._store.publishing import Offer, publish
+from pulsenet._os.pool import unwatched
+from pulsenet._store.publication import Offer, publish
 from pulsenet._store.replica import Replica
+from pulsenet._views.budget.options import check_budget
 
 PPO = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ppo" / "ppo.py"))
 CARTS, LONGEST_EPISODE = 32, 500

@@ -24,7 +24,7 @@ import httpx
 
 import pulsenet
 from nodes import Host, comes_true, hosting, print_table, reserved_port
-from real_vllm.server import PLUG_IN, RIG, Vllm
+from system.real_vllm.server import PLUG_IN, RIG, Vllm
 
 SWITCHES = 6
 CLIENTS = 2

@@ -24,13 +24,13 @@ import zstandard
 
 from nodes import print_table
 from pulsenet import _codec
-from pulsenet._disk.blobfile import seal
 from pulsenet._format import control, limits, wire
 from pulsenet._format.blob import FOOTER
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import File, layout_of
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import MAGIC
+from pulsenet._os.blobfile import seal
 
 TARGET_SECONDS, TARGET_BYTES = 1, 100e6
 TIMEOUT_SECONDS = 20

@@ -22,11 +22,11 @@ from trio.testing import MockClock
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))  # For the network.
 
 from checkpoints import Run
-from node.cluster import Cluster, ask, timeless, wait
 from nodes import print_table
-from pulsenet._disk.files import allow_many_open_files
 from pulsenet._format.control import GetStatus
+from pulsenet._os.files import allow_many_open_files
 from pulsenet_daemon.node import Node
+from system.node.cluster import Cluster, ask, timeless, wait
 
 BYTES_PER_SECOND, DELAY_SECONDS = 50_000, 0.025
 WEIGHTS, SHARE_CHANGED = (600_000, 400_000), 0.5  # A large patch of a small model, to spare disk.

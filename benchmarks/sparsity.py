@@ -145,11 +145,13 @@ def print_table(headings: tuple[str, ...], rows: Iterable[list[object]]) -> None
 
 
 def time_pair(old: Path, new: Path, runs: int) -> None:
-    from pulsenet._analysis import series, walking
-    from pulsenet._checkpoint import offline, parallel
+    from pulsenet._analysis import series
+    from pulsenet._analysis.run import analyze as analyze_run
+    from pulsenet._os import pool
+    from pulsenet._patch import offline
 
-    def watch(activity: str) -> parallel.OnProgress:
-        return parallel.unwatched
+    def watch(activity: str) -> pool.OnProgress:
+        return pool.unwatched
 
     def diff() -> int:
         with tempfile.TemporaryDirectory() as folder:
@@ -157,7 +159,7 @@ def time_pair(old: Path, new: Path, runs: int) -> None:
 
     def analyze() -> int:
         opened = series.from_disk([old, new], None, watch, print)
-        return walking.analyze(opened, watch).saved.steps[0].patch_bytes
+        return analyze_run(opened, watch).saved.steps[0].patch_bytes
 
     if diff() != analyze():
         raise SystemExit("diff and analyze disagree on the patch's size.")

@@ -34,8 +34,8 @@ from transformers.utils import logging
 
 import pulsenet
 from nodes import TIMEOUT_SECONDS, print_table, running
-from trainers import device, equality
-from trainers.bits import bits
+from system.trainers import device, equality
+from system.trainers.bits import bits
 
 REPEATS = 5
 Row = tuple[str, ...]

@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from pulsenet_daemon.p2p import listen, open_transport
-from pulsenet_daemon.transport import FETCH_PROTOCOL
+from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL
 
 HOST = "127.0.0.1"
 BYTES_IN_FLIGHT = 16 << 20

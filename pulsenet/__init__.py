@@ -7,8 +7,8 @@ private.
 from typing import TYPE_CHECKING
 
 from pulsenet._client.handle import VersionInfo
+from pulsenet._client.publication import Published
 from pulsenet._client.publisher import Publisher
-from pulsenet._client.publishing import Published
 from pulsenet._client.subscriber import Subscriber
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeoutError
 

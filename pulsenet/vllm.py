@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ParamSpec
 
 from pulsenet._errors import PulsenetError
-from pulsenet._plugin.patching import Patcher
+from pulsenet._torch.patcher import Patcher
 
 __all__ = ["Worker"]
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 
 from pulsenet_daemon.p2p.faults import contained
-from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, BreachError, LinkError
+from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, BreachError, LinkError
 
 ADMISSION, GOSSIP = "admission", "gossip"  # What `tamper` is given as their protocols.
 ADMISSION_SECONDS = 10

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from checkpoints import write_safetensors
-from pulsenet._checkpoint import offline
-from pulsenet._checkpoint.parallel import unwatched
+from pulsenet._os.pool import unwatched
+from pulsenet._patch import offline
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 SHAPES = {"wide": (7, 3584), "bias": (512,), "tall": (900, 64)}  # Over eight tiles.

@@ -10,8 +10,8 @@ from pathlib import Path
 from checkpoints import files_of
 from nodes import Host
 from pulsenet import NoNodeError, PulsenetError, WaitTimeoutError
-from pulsenet._client.reading import Held, hold
-from pulsenet._client.waiting import Deadline
+from pulsenet._client.versions import Held, hold
+from pulsenet._client.waits import Deadline
 
 _PAUSE_SECONDS = 0.05
 

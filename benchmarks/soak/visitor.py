@@ -10,7 +10,7 @@ from pulsenet._format.holdings import Holdings
 from pulsenet._format.ticket import decode_ticket
 from pulsenet._format.wire import GREETING_BYTES, GetRecords, Hello, Report
 from pulsenet_daemon import p2p
-from pulsenet_daemon.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, Link, LinkError, Stream
+from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, Link, LinkError, Stream
 
 _STAY_SECONDS = 10
 

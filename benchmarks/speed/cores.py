@@ -14,8 +14,8 @@ from blake3 import blake3
 
 from baselines import ZSTD_LEVEL
 from pulsenet import _codec
-from pulsenet._checkpoint.parallel import for_each, unwatched
 from pulsenet._format.layout import Segment
+from pulsenet._os.pool import for_each, unwatched
 from speed import patches
 from speed.limits import seconds
 from speed.models import Model, Shapes, Words, dense_steps, expert_shapes

@@ -10,15 +10,15 @@ import numpy as np
 
 from baselines import paper_bytes
 from line_plots import Axis, Panel, figure
-from namespaces.namespace import obstacle
-from namespaces.network import Network
-from pulsenet._checkpoint.parallel import WORKERS
+from pulsenet._os.pool import WORKERS
 from speed import streaming, whole_nodes
 from speed.models import PAPER_BYTES, Model, cut, recorded
 from speed.section import Options, Plot, Results, Row, Table, scratch, size
 from speed.utilisation import COMPUTE_SECONDS, FRAMING, Sync, share_computing
 from swarm import star
 from swarm.fleet import Fleet
+from system.namespaces.namespace import obstacle
+from system.namespaces.network import Network
 
 OURS, PAPER, FULL = "pulsenet", "The paper's codec", "Full sync"
 RATES = 0.02e9, 0.05e9, 0.1e9, 0.2e9, 1e9, 10e9, 20e9  # At 7B, in bits a second.

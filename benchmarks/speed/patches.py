@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pulsenet._checkpoint.diff import Difference, write_patch
-from pulsenet._checkpoint.parallel import for_each, scratch, unwatched
-from pulsenet._checkpoint.replay import Replay
-from pulsenet._disk.blobfile import BlobFile
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Segment, layout_of
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import Patch
+from pulsenet._os.blobfile import BlobFile
+from pulsenet._os.pool import for_each, scratch, unwatched
+from pulsenet._patch.diff import Difference, write_patch
+from pulsenet._patch.replay import Replay
 from speed.models import Shapes, Words, described, placed, tiled
 
 

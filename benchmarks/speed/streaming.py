@@ -9,7 +9,7 @@ import numpy as np
 
 from baselines import Changes, entropy_bytes, paper_bytes_of
 from pulsenet import _codec
-from pulsenet._checkpoint.parallel import WORKERS
+from pulsenet._os.pool import WORKERS
 from speed import patches
 from speed.limits import blake3_pass, seconds
 from speed.models import (

@@ -16,11 +16,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))  # For the rig.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from namespaces.namespace import obstacle
 from nodes import print_table
 from swarm import catching_up, joining, stepping
 from swarm.bench import Options
 from swarm.model import PATCHES
+from system.namespaces.namespace import obstacle
 
 SYNTHETIC = {
     "step": stepping.step,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from namespaces.network import Host, Network
+from system.namespaces.network import Host, Network
 
 Rows = list[tuple[str, ...]]
 Tables = Iterator[tuple[str, Rows]]  # Each with its caption.

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pulsenet
-from namespaces.network import Host
 from nodes import PULSENET, TIMEOUT_SECONDS, Node
 from swarm.bench import Options, scratch
 from swarm.meter import Reading, metered
+from system.namespaces.network import Host
 
 STARTUP_SECONDS = 180  # Many nodes start at once, on few cores.
 

@@ -7,11 +7,11 @@ of publishing until all have verified it, so Python's start-up is no part of the
 import time
 from pathlib import Path
 
-from namespaces.network import Host
 from swarm import race, star
 from swarm.bench import Options, Tables, bench, shape
 from swarm.fleet import running_fleet
 from swarm.meter import Reading, cruising
+from system.namespaces.network import Host
 
 METHOD = "Running peers are timed from the end of the first publish until all have verified it."
 

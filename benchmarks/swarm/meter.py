@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event, Thread
 
-from namespaces.link import Link
-from namespaces.network import Host
+from system.namespaces.link import Link
+from system.namespaces.network import Host
 
 SAMPLE_SECONDS = 0.02
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from namespaces.network import Host
 from swarm import star
 from swarm.bench import Options, Rows, scratch
 from swarm.meter import Reading
+from system.namespaces.network import Host
 
 
 def rivals(

@@ -6,9 +6,9 @@ from multiprocessing.pool import ThreadPool
 from socketserver import ThreadingTCPServer
 from threading import Thread
 
-from namespaces.network import Host
 from nodes import TIMEOUT_SECONDS
 from swarm.meter import Reading, metered
+from system.namespaces.network import Host
 
 
 class _Server(ThreadingTCPServer):

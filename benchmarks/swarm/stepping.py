@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from namespaces.network import Host
 from swarm import race, star
 from swarm.bench import Options, Tables, bench, shape
 from swarm.fleet import Fleet, running_fleet
 from swarm.meter import Reading, median
 from swarm.model import LABEL, PATCHES, Model
+from system.namespaces.network import Host
 
 LOSS = 0.01
 UNDER_WAY_BYTES = 200_000  # More than a joiner gets before it starts on the anchor.

@@ -14,9 +14,9 @@ from typing import Any
 
 import libtorrent
 
-from namespaces.network import Host
 from nodes import TIMEOUT_SECONDS
 from swarm.meter import Reading, metered
+from system.namespaces.network import Host
 
 PORT = 6881
 PIECES = 256  # Or fewer, because 16 KiB is the least. Small pieces are passed on sooner.

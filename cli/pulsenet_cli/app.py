@@ -12,33 +12,33 @@ from typing import Annotated
 
 import typer
 
-from pulsenet._disk import files
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeoutError
-from pulsenet_cli import (
-    analysis,
-    doctor,
-    ending,
+from pulsenet._os import files
+from pulsenet_cli import mistakes
+from pulsenet_cli.commands import (
+    departure,
     examples,
+    history,
     invitations,
-    mistakes,
-    nodes,
+    node,
     offline,
-    queries,
-    restoring,
+    recovery,
     status,
     versions,
 )
-from pulsenet_cli.config import with_config
-from pulsenet_cli.terminal import note
+from pulsenet_cli.commands.analyze.command import analyze
+from pulsenet_cli.commands.doctor.command import doctor
+from pulsenet_cli.config.flags import with_config
+from pulsenet_cli.output.terminal import note
 
 _EXIT_STATUSES: dict[type, int] = {UsageError: 2, NoNodeError: 3, WaitTimeoutError: 4}
 _COMMANDS = (
-    *(nodes.serve, nodes.join, invitations.invite, invitations.revoke),
+    *(node.serve, node.join, invitations.invite, invitations.revoke),
     *(versions.publish, versions.wait, versions.export, versions.hold),
-    *(restoring.rollback, restoring.recover),
-    *(status.status, queries.log, queries.verify, doctor.doctor),
-    *(ending.stop, ending.leave),
-    *(offline.diff, offline.apply, analysis.analyze),
+    *(recovery.rollback, recovery.recover),
+    *(status.status, history.log, history.verify, doctor),
+    *(departure.stop, departure.leave),
+    *(offline.diff, offline.apply, analyze),
 )
 
 app = typer.Typer(

@@ -11,19 +11,19 @@ import trio
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import limits, messages, wire
 from pulsenet._store.replica import Replica
-from pulsenet_daemon.heads import Heads
-from pulsenet_daemon.mesh.book import Book
+from pulsenet_daemon.mesh.address_book import Book
 from pulsenet_daemon.mesh.feeds import Feed, Topic
-from pulsenet_daemon.mesh.fleet import Fleet
+from pulsenet_daemon.mesh.heartbeat import Pulse
+from pulsenet_daemon.mesh.membership import Standing
 from pulsenet_daemon.mesh.neighbours import Neighbour
-from pulsenet_daemon.mesh.pulse import Pulse
-from pulsenet_daemon.mesh.standing import Standing
+from pulsenet_daemon.mesh.roster import Fleet
 from pulsenet_daemon.mesh.tree import Tree
-from pulsenet_daemon.swarm.fetching import Fetcher
-from pulsenet_daemon.swarm.serving import Server, Turns
-from pulsenet_daemon.transport import STATUS_PROTOCOL, LinkError, Stream
-from pulsenet_daemon.wishing import Wishing
-from pulsenet_daemon.work import Changes
+from pulsenet_daemon.p2p.transport import STATUS_PROTOCOL, LinkError, Stream
+from pulsenet_daemon.sync.heads import Heads
+from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.tasks import Changes
+from pulsenet_daemon.transfer.scheduler import Fetcher
+from pulsenet_daemon.transfer.upload import Server, Turns
 
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 35

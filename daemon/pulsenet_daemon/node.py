@@ -9,32 +9,32 @@ from pulsenet._format.control import Status
 from pulsenet._format.wire import Member, State
 from pulsenet._store.home import Identity
 from pulsenet._store.replica import Replica
-from pulsenet_daemon import mending
-from pulsenet_daemon.authority import Authority
-from pulsenet_daemon.building import Builder
 from pulsenet_daemon.conversation import Conversations
-from pulsenet_daemon.describing import Describer
-from pulsenet_daemon.engines import Engines
-from pulsenet_daemon.gathering import Gatherer
-from pulsenet_daemon.granting import grant
-from pulsenet_daemon.heads import Heads
-from pulsenet_daemon.journal import Journal
+from pulsenet_daemon.engines.group import Engines
+from pulsenet_daemon.mesh.address_book import Book
 from pulsenet_daemon.mesh.admission import Door
-from pulsenet_daemon.mesh.book import Book
-from pulsenet_daemon.mesh.dialling import Dialler
-from pulsenet_daemon.mesh.fleet import Fleet
+from pulsenet_daemon.mesh.dialer import Dialler
+from pulsenet_daemon.mesh.heartbeat import Pulse
+from pulsenet_daemon.mesh.membership import Standing
 from pulsenet_daemon.mesh.neighbours import Admitted, Neighbour, Neighbours
-from pulsenet_daemon.mesh.pulse import Pulse
-from pulsenet_daemon.mesh.standing import Standing
+from pulsenet_daemon.mesh.roster import Fleet
 from pulsenet_daemon.mesh.tree import Tree
-from pulsenet_daemon.reconciling import Reconciler
+from pulsenet_daemon.p2p.transport import Link, Stream, Transport
 from pulsenet_daemon.settings import Settings
-from pulsenet_daemon.swarm.downloads import Downloads
-from pulsenet_daemon.swarm.fetching import Fetcher
-from pulsenet_daemon.swarm.serving import Server
-from pulsenet_daemon.transport import Link, Stream, Transport
-from pulsenet_daemon.wishing import Wishing
-from pulsenet_daemon.work import Activity, Changes
+from pulsenet_daemon.status.reporter import Describer
+from pulsenet_daemon.sync import repair
+from pulsenet_daemon.sync.builder import Builder
+from pulsenet_daemon.sync.gatherer import Gatherer
+from pulsenet_daemon.sync.heads import Heads
+from pulsenet_daemon.sync.journal import Journal
+from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.sync.reconciler import Reconciler
+from pulsenet_daemon.tasks import Activity, Changes
+from pulsenet_daemon.trainer.authority import Authority
+from pulsenet_daemon.trainer.merges import grant
+from pulsenet_daemon.transfer.downloads import Downloads
+from pulsenet_daemon.transfer.scheduler import Fetcher
+from pulsenet_daemon.transfer.upload import Server
 
 TICK_SECONDS = 1
 _FAREWELL_SECONDS = 0.2
@@ -79,7 +79,7 @@ class Node:
         self._wishing = Wishing(replica, downloads, neighbours, self.tree, changes)
         gatherer = Gatherer(replica, downloads, neighbours, activity, changes)
         builder = Builder(replica, gatherer, downloads, self._wishing, activity, settings.seed)
-        mend = partial(mending.mend, replica, downloads)
+        mend = partial(repair.mend, replica, downloads)
         self.reconciler = Reconciler(
             replica, builder, gatherer.supply, mend, activity, journal, changes
         )
@@ -104,7 +104,7 @@ class Node:
         self.pulse.begin()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.reconciler.run)
-            nursery.start_soon(mending.keep_scrubbing, self.replica, self.reconciler.audit)
+            nursery.start_soon(repair.keep_scrubbing, self.replica, self.reconciler.audit)
             nursery.start_soon(self._conversations.run)
             nursery.start_soon(self.book.keep_saved)
             nursery.start_soon(self.heads.follow_gossip)

@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from pulsenet._disk import files
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.ticket import decode_ticket, encode_ticket
+from pulsenet._os import files
 from pulsenet._store import home
 
 source, target, data_dir = map(Path, sys.argv[1:])

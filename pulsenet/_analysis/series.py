@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pulsenet._analysis.names import longest_series
-from pulsenet._checkpoint.offline import Watch
 from pulsenet._checkpoint.pickles import open_converted
 from pulsenet._checkpoint.selection import is_weights, main_snapshot, select, series_of
 from pulsenet._checkpoint.source import open_all
-from pulsenet._client import reading
+from pulsenet._client import versions
 from pulsenet._client.connection import Client
 from pulsenet._errors import NotKeptError, PulsenetError, UsageError
 from pulsenet._format import control
 from pulsenet._format.record import Record
+from pulsenet._os.pool import Watch
 from pulsenet._wording import listed
 
 _INNER_MODELS = ".", "actor/huggingface"  # The second is verl's.
@@ -96,7 +96,7 @@ def _exported(client: Client, record: Record) -> Opened:
     """The files have no names by the time that they are read, so no crash leaves them behind."""
     with tempfile.TemporaryDirectory(prefix="pulsenet-") as temporary:
         folder, held = Path(temporary), ExitStack()
-        reading.export(client, folder, record.version, None)
+        versions.export(client, folder, record.version, None)
         paths = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
         descriptors = held.enter_context(open_all(paths))
         return Opened(f"version {record.version}", descriptors, held, record.exact)

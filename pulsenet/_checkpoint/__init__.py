@@ -1,1 +1,1 @@
-"""Work on whole checkpoints, a segment at a time: select, read, diff, replay and write."""
+"""Checkpoints on disk: which files belong to a model, and reading and writing them."""

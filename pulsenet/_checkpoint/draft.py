@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from pulsenet._checkpoint.parallel import OnProgress, for_each, on_file, scratch
-from pulsenet._disk import files
 from pulsenet._errors import BadDataError
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
+from pulsenet._os import files
+from pulsenet._os.pool import OnProgress, for_each, on_file, scratch
 
 
 class Made(NamedTuple):

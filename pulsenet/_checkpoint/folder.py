@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pulsenet._checkpoint.parallel import OnProgress, for_each, on_file, scratch
-from pulsenet._disk import files
 from pulsenet._errors import BadDataError
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import File, Segment
 from pulsenet._format.manifest import Manifest
+from pulsenet._os import files
+from pulsenet._os.pool import OnProgress, for_each, on_file, scratch
 
 Stamps = dict[str, tuple[int, int, int]]
 

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from pulsenet._checkpoint.draft import Draft, Make
-from pulsenet._checkpoint.parallel import OnProgress
-from pulsenet._disk import files
 from pulsenet._errors import PulsenetError
 from pulsenet._format.layout import Layout
+from pulsenet._os import files
+from pulsenet._os.pool import OnProgress
 
 
 def check_vacant(path: Path) -> None:

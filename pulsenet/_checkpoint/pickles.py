@@ -15,12 +15,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pulsenet._checkpoint.parallel import OnProgress, unwatched
 from pulsenet._checkpoint.source import open_all
-from pulsenet._disk import files
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.safetensors import SUFFIX
+from pulsenet._os import files
+from pulsenet._os.pool import OnProgress, unwatched
 
 INDEX = ".index.json"
 _NAME = re.compile(
@@ -102,7 +102,7 @@ def _unpickle(jobs: Mapping[str, tuple[int, int]], on_progress: OnProgress) -> N
     arguments = [str(part) for name, pair in jobs.items() for part in (name, *pair)]
     with subprocess.Popen(
         # With -P, no file of the current folder, which may be a checkpoint, is imported.
-        [sys.executable, "-P", "-m", f"{__package__}.unpickling", *arguments],
+        [sys.executable, "-P", "-m", f"{__package__}.unpickler", *arguments],
         pass_fds=[descriptor for pair in jobs.values() for descriptor in pair],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

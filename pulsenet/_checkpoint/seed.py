@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pulsenet._checkpoint.folder import Folder
-from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
 from pulsenet._checkpoint.selection import main_snapshot, select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import PulsenetError
 from pulsenet._format.manifest import Manifest
+from pulsenet._os.pool import OnProgress, for_each, scratch
 
 log = logging.getLogger("pulsenet.store")
 

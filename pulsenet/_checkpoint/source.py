@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
-from pulsenet._checkpoint.pulling import PulledFile
-from pulsenet._disk import files
+from pulsenet._checkpoint.socket_file import PulledFile
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import File, Layout, Segment, layout_of, not_safetensors
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.safetensors import HEADER_LENGTH, SUFFIX
+from pulsenet._os import files
+from pulsenet._os.pool import OnProgress, for_each, scratch
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from pulsenet._client.publishing import Published
+from pulsenet._client.publication import Published
 from pulsenet._errors import PulsenetError, WaitTimeoutError
 from pulsenet._format.control import Failure
 

@@ -7,11 +7,11 @@ from transformers import TrainerCallback
 
 from pulsenet._client.connection import log
 from pulsenet._client.handle import AnyPath
+from pulsenet._client.publication import Published
 from pulsenet._client.publisher import Lora, Publisher
-from pulsenet._client.publishing import Published
 from pulsenet._errors import UsageError
-from pulsenet._format.budget import BudgetOptions, check_budget
-from pulsenet._rules.casting import parse_dtype
+from pulsenet._views.budget.options import BudgetOptions, check_budget
+from pulsenet._views.cast.rules import parse_dtype
 
 
 class PublishCallback(TrainerCallback):  # type: ignore[misc]

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from pulsenet._disk.control_socket import absence, data_folder, socket_address
 from pulsenet._errors import NoNodeError, PulsenetError, WaitTimeoutError
 from pulsenet._format import control, messages
 from pulsenet._format.control import Failure, Progress
+from pulsenet._os.control_socket import absence, data_folder, socket_address
 
 M = TypeVar("M", bound=messages.Tagged)
 ShowProgress = Callable[[Progress], None]

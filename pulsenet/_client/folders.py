@@ -7,10 +7,10 @@ from pathlib import Path
 from pulsenet._checkpoint.pickles import open_converted
 from pulsenet._checkpoint.selection import select
 from pulsenet._client.connection import Client
-from pulsenet._client.publishing import Published, publish
+from pulsenet._client.publication import Published, publish
 from pulsenet._format.budget import Budget
 from pulsenet._format.control import Progress
-from pulsenet._rules.casting import parse_dtype
+from pulsenet._views.cast.rules import parse_dtype
 from pulsenet._wording import listed
 
 

@@ -14,27 +14,28 @@ from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
-from pulsenet._client import publishing, waiting
+from pulsenet._client import publication, waits
 from pulsenet._client.backlog import Backlog
 from pulsenet._client.connection import STARTUP_SECONDS
 from pulsenet._client.folders import publish_folder
 from pulsenet._client.handle import AnyPath, Handle
 from pulsenet._client.own_node import OwnNode
-from pulsenet._client.publishing import Published
-from pulsenet._client.ranks import Ranks
-from pulsenet._disk import files
+from pulsenet._client.publication import Published
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format import control
-from pulsenet._format.budget import Budget, BudgetOptions, check_budget
+from pulsenet._format.budget import Budget
 from pulsenet._format.invitation import check_name
 from pulsenet._format.record import check_labels, check_step
-from pulsenet._rules.casting import parse_dtype
+from pulsenet._os import files
+from pulsenet._torch.ranks import Ranks
+from pulsenet._views.budget.options import BudgetOptions, check_budget
+from pulsenet._views.cast.rules import parse_dtype
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-    from pulsenet._client.tensors.staging import Stage
+    from pulsenet._torch.outbox import Stage
 
 Publishable: TypeAlias = "Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | AnyPath"
 Lora = Literal["merged", "adapter"]
@@ -159,11 +160,11 @@ class Publisher(Handle):
 
         That is the share `fleet` of them, and at least `min_peers`. With neither, it is all.
         """
-        deadline = waiting.Deadline(timeout)
+        deadline = waits.Deadline(timeout)
         if version is None:
             self._backlog.settle(deadline.left)  # It is about to be the head.
         share = 1.0 if fleet is None and min_peers is None else fleet
-        return waiting.wait(self._client, version, deadline.left, share, min_peers)
+        return waits.wait(self._client, version, deadline.left, share, min_peers)
 
     def invite(self, name: str | None = None, *, expires: float | None = None) -> str:
         """A ticket for `pulsenet join`. It lasts `expires` seconds, by default for ever."""
@@ -226,7 +227,7 @@ class Publisher(Handle):
         cast: str | None,
         budget: Budget,
     ) -> Future[Published]:
-        from pulsenet._client.tensors.staging import Stage
+        from pulsenet._torch.outbox import Stage
 
         began = time.perf_counter()
         stage = self._stage = self._stage or Stage(self._ranks, self._mirror)
@@ -234,7 +235,7 @@ class Publisher(Handle):
 
         def publish(descriptors: Mapping[str, int]) -> Published:
             with files.explained():
-                done = publishing.publish(
+                done = publication.publish(
                     self._client,
                     lambda: nullcontext(descriptors),
                     step,

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from pulsenet._client import reading, waiting
+from pulsenet._client import versions, waits
 from pulsenet._client.handle import Handle
-from pulsenet._disk import files
 from pulsenet._errors import PulsenetError
+from pulsenet._os import files
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-    from pulsenet._client.tensors.writing import Writer
+    from pulsenet._torch.writer import Writer
 
 _HALF_UPDATED = "The tensors are half updated: sync again."
 
@@ -29,14 +29,14 @@ class Subscriber(Handle):
 
         It waits only while the node has no version. Do not run the model meanwhile.
         """
-        from pulsenet._client.tensors.loading import Destination
-        from pulsenet._client.tensors.writing import Writer
+        from pulsenet._torch.destination import Destination
+        from pulsenet._torch.writer import Writer
 
         writer = self._writer = self._writer or Writer()
         destination = Destination(weights, writer)
         try:
             with files.explained():
-                read = reading.read_version(self._client, None, timeout, True, destination.load)
+                read = versions.read_version(self._client, None, timeout, True, destination.load)
         except BaseException as error:
             if destination.is_touched and isinstance(error, PulsenetError):
                 error.args = (f"{error} {_HALF_UPDATED}",)
@@ -47,7 +47,7 @@ class Subscriber(Handle):
 
     def wait(self, version: int | None = None, *, timeout: float | None = None) -> int:
         """Return the node's version, once that is `version` or later. The default is the head."""
-        return waiting.wait(self._client, version, timeout)
+        return waits.wait(self._client, version, timeout)
 
     def close(self) -> None:
         """Forget the values that were given to tensors on a device. The node keeps running."""

@@ -14,6 +14,7 @@ from pulsenet._format.budget import NO_BUDGET, Budget
 from pulsenet._format.messages import Count, Message, Tagged, encode
 from pulsenet._format.record import Record
 
+OUT_OF_TOUCH = "It is out of touch. Check that it runs."
 LENGTH = struct.Struct("!I")
 REQUEST_BYTES = limits.FILES * limits.FILE_NAME_BYTES + (1 << 20)
 DESCRIPTORS_PER_MESSAGE = 200  # Linux takes at most 253.

@@ -6,8 +6,8 @@ from msgspec import Meta
 
 from pulsenet._errors import BadDataError, UsageError
 from pulsenet._format import limits, messages
+from pulsenet._format.base32 import read_spelled, spell, unwrapped
 from pulsenet._format.invitation import Membership, verify_invitation
-from pulsenet._format.spelling import read_spelled, spell, unwrapped
 
 _PREFIX = "pulsenet"
 

@@ -13,6 +13,7 @@ from pulsenet._format.messages import Count, Message, Tagged
 from pulsenet._format.record import Version
 from pulsenet._format.ticket import Addresses
 
+GRACE_SECONDS = 10  # News of a version may outrun its data, and that is no fault.
 GREETING_BYTES = 64 << 10
 REASON_LENGTH = 1000
 MEMBER_REASON_LENGTH = 300

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from pulsenet._disk import blobfile, files
-from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import BadDataError
 from pulsenet._format.blob import Blob
+from pulsenet._os import blobfile, files
+from pulsenet._os.blobfile import BlobFile
 
 _NAME = re.compile(r"(?P<version>\d+)-(?P<root>[0-9a-f]{64})(?P<part>\.part)?")
 

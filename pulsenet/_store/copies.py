@@ -14,11 +14,10 @@ from pathlib import Path
 
 from pulsenet._checkpoint.draft import Draft
 from pulsenet._checkpoint.folder import Folder
-from pulsenet._disk import files, lease
 from pulsenet._format.control import Hold
 from pulsenet._format.layout import Layout
 from pulsenet._format.record import Record
-from pulsenet._store import reuse
+from pulsenet._os import files, lease, open_files
 
 CURRENT = "current"
 _COPY = re.compile(r"v(?P<version>\d+)-[0-9a-f]{8}")
@@ -34,7 +33,7 @@ def linked_copy(folder: Path) -> Path | None:
 class Copies:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._may_reuse = reuse.sees_all_readers(folder)
+        self._may_reuse = open_files.sees_all_readers(folder)
         for unfinished in self.drafts():
             _remove(unfinished)
 
@@ -135,7 +134,7 @@ class Copies:
             if old.resolve() == old and old.is_file():  # No link may lead us out of the folder.
                 new.parent.mkdir(parents=True, exist_ok=True)
                 old.rename(new)
-                if not reuse.is_unused(new):
+                if not open_files.is_unused(new):
                     new.unlink()
 
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from pulsenet._disk import files, lease
 from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
 from pulsenet._format import invitation, limits, messages, signing
 from pulsenet._format.control import sendable
 from pulsenet._format.ticket import Address, Ticket
 from pulsenet._format.wire import Contact
+from pulsenet._os import files, lease
 from pulsenet._store.copies import CURRENT, linked_copy
 
 _IDENTITY, _POSITION, _CONTACTS = "identity", "position", "contacts"

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from pulsenet._disk import files
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import limits
 from pulsenet._format.holdings import Span
 from pulsenet._format.merge import BASE_VERSION, SignedMerge, verify_merge
 from pulsenet._format.wire import MOST_WISHES
+from pulsenet._os import files
 from pulsenet._store.blobs import Blobs
 
 _SUFFIX = ".signed"

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from pulsenet._disk import files
 from pulsenet._format import limits
+from pulsenet._os import files
 
 _PER_FOLDER = 1000
 

@@ -13,17 +13,17 @@ import msgspec
 
 from pulsenet._checkpoint.draft import Draft
 from pulsenet._checkpoint.folder import Folder, Stamps
-from pulsenet._checkpoint.parallel import OnProgress
 from pulsenet._checkpoint.seed import Seed
 from pulsenet._errors import PulsenetError
 from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, holdings_of
 from pulsenet._format.layout import Layout
 from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
-from pulsenet._rules.anchoring import offered
+from pulsenet._os.pool import OnProgress
 from pulsenet._store import home
 from pulsenet._store.copies import Copies, linked_copy, version_of
-from pulsenet._store.space import Room, measure
+from pulsenet._store.retention.anchors import offered
+from pulsenet._store.retention.space import Room, measure
 from pulsenet._store.store import Store
 
 log = logging.getLogger("pulsenet.store")

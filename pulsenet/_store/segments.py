@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 
 from pulsenet import _codec
-from pulsenet._checkpoint.parallel import scratch
-from pulsenet._disk import files
 from pulsenet._errors import BadDataError
 from pulsenet._format import limits
 from pulsenet._format.hashing import digest
+from pulsenet._os import files
+from pulsenet._os.pool import scratch
 
 _NAME = re.compile("[0-9a-f]{64}")
 _SIZE = struct.Struct("<I")  # Of the plain bytes, ahead of the payload.

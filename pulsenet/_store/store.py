@@ -12,10 +12,6 @@ from pathlib import Path
 import msgspec
 
 from pulsenet import _codec
-from pulsenet._checkpoint.parallel import OnProgress, for_each, scratch
-from pulsenet._checkpoint.replay import Read
-from pulsenet._disk import files
-from pulsenet._disk.blobfile import BlobFile
 from pulsenet._errors import BadDataError
 from pulsenet._format.blob import Blob
 from pulsenet._format.hashing import digest
@@ -24,11 +20,15 @@ from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
-from pulsenet._rules.budget import Kept
-from pulsenet._rules.planner import Route, Supply, plan
+from pulsenet._os import files
+from pulsenet._os.blobfile import BlobFile
+from pulsenet._os.pool import OnProgress, for_each, scratch
+from pulsenet._patch.replay import Read
 from pulsenet._store.blobs import Blobs
 from pulsenet._store.chain import Chain
 from pulsenet._store.merges import Merges
+from pulsenet._store.planner import Route, Supply, plan
+from pulsenet._store.retention.policy import Kept
 from pulsenet._store.segments import Segments
 
 log = logging.getLogger("pulsenet.store")

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pulsenet_cli import app, terminal
-from pulsenet_daemon import running
+from pulsenet_cli import app
+from pulsenet_cli.output import terminal
+from pulsenet_daemon import process
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def cli(monkeypatch, tmp_path, capsys):
             done.settings, done.ticket, done.listen = settings, ticket, listen
 
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
-            patch.setattr(running, "run", start)
+            patch.setattr(process, "run", start)
             patch.setattr(os, "environ", os.environ | variables)
             patch.setattr(sys, "argv", ["pulsenet", *map(str, arguments)])
             app.run()

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from pulsenet._disk.config_file import configured_data_folder
 from pulsenet._format import invitation, signing
 from pulsenet._format.budget import Budget
 from pulsenet._format.ticket import Ticket, encode_ticket
-from pulsenet_cli.settings import KEYS
+from pulsenet._os.config_file import configured_data_folder
+from pulsenet_cli.config.settings import KEYS
 
 PEER = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooW" + "A" * 44
 TICKETS = [Ticket(invitation.invite(signing.new_secret(), name), ()) for name in "ab"]

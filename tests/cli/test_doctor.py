@@ -1,4 +1,4 @@
-"""`doctor` with no node running. tests/commands/test_operating.py has it with one."""
+"""`doctor` with no node running. tests/system/commands/test_operating.py has it with one."""
 
 import json
 import os
@@ -10,8 +10,8 @@ import pytest
 from pulsenet import _codec
 from pulsenet._format import invitation, signing
 from pulsenet._format.ticket import Ticket, encode_ticket
-from pulsenet._store import guests, home
-from pulsenet_cli.doctor import folders
+from pulsenet._store import home, invitations
+from pulsenet_cli.commands.doctor import folders
 
 SECRET = signing.new_secret()
 
@@ -73,7 +73,7 @@ def test_the_remembered_ticket_is_checked(failures, port):
     home.save_identity(data, home.peer_identity(data, ticket))
     other = Ticket(invitation.invite(signing.new_secret(), "fleet"), ())
     assert "another channel" in failures(encode_ticket(other))["ticket"]
-    revocations = guests.Revocations(data, ticket.membership.channel)
+    revocations = invitations.Revocations(data, ticket.membership.channel)
     revoked = invitation.sign_revocation(SECRET, invitation.Revocation("fleet", 0))
     revocations.save(revocations.add([revoked]))
     assert "is revoked" in failures()["ticket"]

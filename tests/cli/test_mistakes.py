@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from pulsenet._disk import control_socket
 from pulsenet._errors import PulsenetError
-from pulsenet_cli import versions
+from pulsenet._os import control_socket
+from pulsenet_cli.commands import versions
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ import pulsenet
 from pulsenet._format import invitation, signing
 from pulsenet._format.ticket import Ticket, encode_ticket
 from pulsenet_cli.app import app
-from pulsenet_cli.examples import EXAMPLES
-from pulsenet_cli.settings import JOIN, SERVE
+from pulsenet_cli.commands.examples import EXAMPLES
+from pulsenet_cli.config.settings import JOIN, SERVE
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = typer.main.get_command(app).commands

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from pulsenet._rules.restarting import Config
-from pulsenet_daemon.engines.routes import Routes
-from pulsenet_daemon.engines.server import Server
+from pulsenet_daemon.engines.client import Routes
+from pulsenet_daemon.engines.compatibility import Config
+from pulsenet_daemon.engines.http_engine import Server
 from pulsenet_daemon.settings import Settings
 
 _IF_ABSENT = "Give the URL of an SGLang server, and not of a router in front of it."

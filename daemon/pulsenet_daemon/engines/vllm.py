@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 import trio
 
-from pulsenet._checkpoint.changes import NotSparseError
 from pulsenet._errors import PulsenetError
-from pulsenet._rules.restarting import Config
+from pulsenet._patch.delta import NotSparseError
+from pulsenet_daemon.engines.client import RejectedError, Routes
+from pulsenet_daemon.engines.compatibility import Config
+from pulsenet_daemon.engines.deltas import Stage
 from pulsenet_daemon.engines.engine import Version
-from pulsenet_daemon.engines.routes import RejectedError, Routes
-from pulsenet_daemon.engines.server import FAILED, Patch, Server
-from pulsenet_daemon.engines.staging import Stage
+from pulsenet_daemon.engines.http_engine import FAILED, Patch, Server
 from pulsenet_daemon.settings import Settings
 
 log = logging.getLogger("pulsenet.node")

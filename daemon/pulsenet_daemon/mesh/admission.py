@@ -11,11 +11,11 @@ from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import messages
 from pulsenet._format.invitation import Invitation
 from pulsenet._format.wire import GREETING_BYTES, Hello, Refusal
-from pulsenet._rules import linking
-from pulsenet_daemon.mesh.book import Book
+from pulsenet_daemon.mesh import degree
+from pulsenet_daemon.mesh.address_book import Book
+from pulsenet_daemon.mesh.membership import Standing
 from pulsenet_daemon.mesh.neighbours import Admitted, Neighbours
-from pulsenet_daemon.mesh.standing import Standing
-from pulsenet_daemon.transport import LinkError, Stream
+from pulsenet_daemon.p2p.transport import LinkError, Stream
 
 
 class RefusedError(LinkError):
@@ -82,7 +82,7 @@ class Door:
             return Refusal("It was sent bad data lately. Run `pulsenet verify`.")
         others = [each for each in self._neighbours.linked() if each.id != peer_id]
         alike = sum(each.invitation.key == invited.key for each in others)
-        if len(others) >= linking.MOST or alike >= linking.MOST_FOR_ONE_INVITATION:
+        if len(others) >= degree.MOST or alike >= degree.MOST_FOR_ONE_INVITATION:
             return Refusal(
                 "It has no room for another link. Add a host with `join --role relay`.",
                 contacts=self._book.recommend(peer_id, hello.addresses),

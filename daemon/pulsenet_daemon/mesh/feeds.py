@@ -12,8 +12,8 @@ import trio
 
 from pulsenet._format import messages
 from pulsenet._format.wire import News
-from pulsenet_daemon.transport import Stream
-from pulsenet_daemon.work import Changes
+from pulsenet_daemon.p2p.transport import Stream
+from pulsenet_daemon.tasks import Changes
 
 Feed = Iterator[Sequence[News]]
 T = TypeVar("T")

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import trio
 
 from pulsenet._format import limits, messages
+from pulsenet._format.bitsets import bits_of
 from pulsenet._format.holdings import Holdings, Part
 from pulsenet._format.invitation import TRAINER, Invitation
 from pulsenet._format.wire import GetMerge, Have, Hello, Member, Place, Report, Request, Wishes
-from pulsenet._rules.bitsets import bits_of
-from pulsenet_daemon.transport import FETCH_PROTOCOL, Link, LinkError, Stream
+from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL, Link, LinkError, Stream
 
 log = logging.getLogger("pulsenet.network")
 

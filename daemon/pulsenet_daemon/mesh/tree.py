@@ -3,10 +3,10 @@
 import trio
 
 from pulsenet._format.wire import Place
-from pulsenet._rules.tree import Offer, choose_way, own_way
 from pulsenet_daemon.mesh.feeds import Feed, on_change
 from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
-from pulsenet_daemon.work import Changes
+from pulsenet_daemon.mesh.routes import Offer, choose_way, own_way
+from pulsenet_daemon.tasks import Changes
 
 
 class Tree:

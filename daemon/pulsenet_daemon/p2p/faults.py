@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pulsenet_daemon.transport import LinkError
+from pulsenet_daemon.p2p.transport import LinkError
 
 log = logging.getLogger(__name__)
 

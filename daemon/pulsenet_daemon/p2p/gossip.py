@@ -23,7 +23,7 @@ from libp2p.pubsub.validators import PUBSUB_SIGNING_PREFIX, signature_validator
 
 from pulsenet._format import limits
 from pulsenet_daemon.p2p.pipe import Pipe, delimit, read_delimited
-from pulsenet_daemon.transport import BreachError
+from pulsenet_daemon.p2p.transport import BreachError
 
 PROTOCOL = PROTOCOL_ID_V11
 MAX_NEIGHBOURS = 128

@@ -20,7 +20,7 @@ from pulsenet_daemon.p2p.gossip import MAX_NEIGHBOURS, Gossip
 from pulsenet_daemon.p2p.link import PeerLink
 from pulsenet_daemon.p2p.noise import Noise, Session
 from pulsenet_daemon.p2p.pipe import MessageStream
-from pulsenet_daemon.transport import Handler, LinkError, Transport
+from pulsenet_daemon.p2p.transport import Handler, LinkError, Transport
 
 log = logging.getLogger(__name__)
 

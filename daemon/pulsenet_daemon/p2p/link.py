@@ -10,8 +10,7 @@ from pulsenet_daemon.p2p import gossip, multistream
 from pulsenet_daemon.p2p.faults import contained
 from pulsenet_daemon.p2p.noise import Session
 from pulsenet_daemon.p2p.pipe import MessageStream
-from pulsenet_daemon.p2p.yamux import MAX_STREAMS, MuxedStream, Muxer
-from pulsenet_daemon.transport import (
+from pulsenet_daemon.p2p.transport import (
     FETCH_PROTOCOL,
     STATUS_PROTOCOL,
     BreachError,
@@ -19,6 +18,7 @@ from pulsenet_daemon.transport import (
     Pace,
     Stream,
 )
+from pulsenet_daemon.p2p.yamux import MAX_STREAMS, MuxedStream, Muxer
 
 PROTOCOLS = (STATUS_PROTOCOL, FETCH_PROTOCOL, gossip.PROTOCOL)
 FETCH_WINDOW_BYTES = 8 << 20  # Only on fetch streams that we open: they carry what we asked for.

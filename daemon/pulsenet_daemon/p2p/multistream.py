@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from pulsenet_daemon.p2p.pipe import Pipe, delimit, read_delimited
-from pulsenet_daemon.transport import BreachError, LinkError
+from pulsenet_daemon.p2p.transport import BreachError, LinkError
 
 HEADER = "/multistream/1.0.0"
 REFUSAL = "na"

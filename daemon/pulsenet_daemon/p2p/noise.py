@@ -14,7 +14,7 @@ from libp2p.security.noise.transport import PROTOCOL_ID, Transport
 from pulsenet_daemon.p2p import multistream
 from pulsenet_daemon.p2p.pipe import ByteQueue, Bytes
 from pulsenet_daemon.p2p.tcp import Wire
-from pulsenet_daemon.transport import BreachError, LinkError
+from pulsenet_daemon.p2p.transport import BreachError, LinkError
 
 LENGTH_BYTES = 2
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import trio
 from libp2p.utils.varint import encode_uvarint
 
-from pulsenet_daemon.transport import BreachError, LinkError, Pace
+from pulsenet_daemon.p2p.transport import BreachError, LinkError, Pace
 
 MAX_MESSAGE_BYTES = 16 << 20
 LENGTH_BYTES = 4

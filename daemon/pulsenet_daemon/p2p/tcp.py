@@ -13,7 +13,7 @@ import trio
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet_daemon.p2p.addresses import Address
 from pulsenet_daemon.p2p.pipe import ByteQueue, Bytes
-from pulsenet_daemon.transport import LinkError
+from pulsenet_daemon.p2p.transport import LinkError
 
 BACKLOG = 1024
 READ_BYTES = 256 << 10

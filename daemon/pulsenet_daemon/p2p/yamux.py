@@ -15,7 +15,7 @@ from trio.lowlevel import ParkingLot
 
 from pulsenet_daemon.p2p.noise import Session
 from pulsenet_daemon.p2p.pipe import ByteQueue, Bytes
-from pulsenet_daemon.transport import BreachError, LinkError
+from pulsenet_daemon.p2p.transport import BreachError, LinkError
 
 PROTOCOL = "/yamux/1.0.0"
 HEADER = struct.Struct("!BBHII")  # Version, type, flags, stream id, length.

@@ -1,0 +1,1 @@
+"""`pulsenet analyze`, and its tables and report."""

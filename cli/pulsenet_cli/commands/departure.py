@@ -1,0 +1,104 @@
+"""The commands that end a host's part."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from pulsenet._client.connection import Client
+from pulsenet._errors import NoNodeError, PulsenetError, WaitTimeoutError
+from pulsenet._format import control
+from pulsenet._wording import listed
+from pulsenet_cli.commands.node import chosen_folders
+from pulsenet_cli.config.flags import with_settings
+from pulsenet_cli.config.options import DataDir, Json
+from pulsenet_cli.config.settings import FOLDERS
+from pulsenet_cli.config.sources import Chosen
+from pulsenet_cli.output import terminal
+
+_PATIENCE_SECONDS = 60
+
+
+def stop(data_dir: DataDir = None, as_json: Json = False) -> None:
+    """Stop the node. Returns once it has exited."""
+    client = Client(data_dir)
+    _stop(client)
+    terminal.result(as_json, {"stopped": True}, [f"The node in {client.data_dir} has stopped."])
+
+
+def _stop(client: Client) -> None:
+    with client.connect(0) as connection:
+        client.ask(connection, control.Stop(), control.Stopping, _PATIENCE_SECONDS)
+        try:
+            connection.recv(1)  # The node leaves its end for the kernel to close.
+        except TimeoutError:
+            raise WaitTimeoutError(
+                f"The node in {client.data_dir} has not exited after {_PATIENCE_SECONDS} s. "
+                "Check its disk. Killing it loses nothing."
+            ) from None
+
+
+@with_settings(FOLDERS)
+def leave(
+    chosen: Chosen,
+    purge: Annotated[
+        bool, Option("--purge", help="Also delete its weights, but for versions that are held.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Stop the node, and forget its channel. A trainer's signing key is kept, in a key file."""
+    from pulsenet._store import home
+    from pulsenet_daemon import departure
+
+    data, weights = chosen_folders(chosen)
+    identity = home.stored_identity(data) if data.is_dir() else None
+    is_member = identity is not None or (data / "store" / "records").is_dir()
+    if not is_member and not (purge and weights.is_dir()):
+        raise NoNodeError(f"{data} holds no node. Name the node's folder with --data-dir.")
+    with suppress(NoNodeError):
+        client = Client(data)
+        node = client.call(control.GetStatus(), control.Status, silence=_PATIENCE_SECONDS)
+        weights = Path(node.weights_dir or weights)
+        _stop(client)
+
+    key_file, held = None, {}
+    with ExitStack() as stack:
+        if is_member:
+            stack.enter_context(home.occupy(data, "data", 0o750))
+        if is_purged := purge and weights.is_dir():
+            stack.enter_context(home.occupy(weights, "weights", 0o755))
+        if is_member:
+            if identity is None:
+                home.set_identity_aside(data)
+            elif identity.channel_secret:
+                key_file = departure.keep_key(data, identity)
+            departure.forget(data)
+        if is_purged:
+            held = departure.purge(weights)
+            if weights == data / "weights":
+                departure.remove_if_empty(weights)
+
+    lines = [f"The node in {data} has left its channel."] * is_member
+    if key_file:
+        lines.append(
+            f"The signing key is kept in {key_file}. `pulsenet serve --key-file` takes the "
+            "channel up again with it. Delete it to end the channel for good."
+        )
+    if not is_purged and not weights.is_dir():
+        lines.append(f"{weights} holds no weights. If the node had a --weights-dir, give that.")
+    elif not held:
+        lines.append(f"Its weights in {weights} {'are deleted' if purge else 'are kept'}.")
+    fields = {
+        "weights_dir": str(weights),
+        "purged": is_purged and not held,
+        "held": list(map(str, held)),
+        "key_file": key_file and str(key_file),
+    }
+    terminal.result(as_json, fields, lines)
+    if held:
+        holds = (f"{copy.name}, by {listed(by) or 'a hidden process'}" for copy, by in held.items())
+        raise PulsenetError(
+            f"These versions are held, and stay: {'; '.join(holds)}. Once the holds have ended, "
+            f"run `pulsenet leave --purge` again, with --weights-dir {weights}"
+        )

@@ -1,0 +1,1 @@
+"""`pulsenet doctor`, and its checks."""

@@ -1,0 +1,51 @@
+"""The codec as commands, with no node."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pulsenet_cli.config.options import Json
+from pulsenet_cli.output import phrases, terminal
+
+Old = Annotated[
+    Path,
+    Argument(help="The base: a checkpoint folder, or one safetensors file."),
+]
+
+
+def diff(
+    old: Old,
+    new: Annotated[Path, Argument(help="The checkpoint that the patch leads to.")],
+    output: Annotated[
+        Path,
+        Option("--output", "-o", metavar="PATCH", help="The file to write."),
+    ],
+    as_json: Json = False,
+) -> None:
+    """Write the patch that turns one checkpoint into another."""
+    from pulsenet._patch import offline
+
+    with terminal.ProgressBar() as bar:
+        done = offline.diff(old, new, output, bar.watch)
+    phrases.note_left_out(done.left_out)
+    lines = [
+        f"Wrote {output} in {done.seconds:.2f} s. It leads to hash {done.hash[:12]}.",
+        phrases.change(done.changed, done.total, done.patch_bytes, done.dense_bytes),
+    ]
+    terminal.result(as_json, done._asdict(), lines)
+
+
+def apply(
+    old: Old,
+    patch: Annotated[Path, Argument(help="A file that `pulsenet diff` wrote.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="NEW", help="Where to write it.")],
+    as_json: Json = False,
+) -> None:
+    """Write a patched, verified copy of a checkpoint. The base is not changed."""
+    from pulsenet._patch import offline
+
+    with terminal.ProgressBar() as bar:
+        done = offline.apply(old, patch, output, bar.watch)
+    line = f"Wrote {output} in {done.seconds:.2f} s. It has hash {done.hash[:12]}."
+    terminal.result(as_json, done._asdict(), [line])

@@ -1,0 +1,127 @@
+"""The commands that put a version in, wait for it, and take it out."""
+
+import dataclasses
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pulsenet._client import versions, waits
+from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, Client
+from pulsenet._client.folders import publish_folder
+from pulsenet._errors import PulsenetError, UsageError
+from pulsenet._format.budget import Budget
+from pulsenet_cli.config.flags import with_settings
+from pulsenet_cli.config.options import DataDir, Fleet, Json, Timeout, parse_labels
+from pulsenet_cli.config.settings import BUDGET, PUBLISH
+from pulsenet_cli.config.sources import Chosen, Source, chosen_budget
+from pulsenet_cli.output import phrases, terminal
+
+
+@with_settings(PUBLISH)
+def publish(
+    chosen: Chosen,
+    folder: Annotated[Path, Argument(help="A checkpoint folder, or one safetensors file.")],
+    step: Annotated[int | None, Option(metavar="N", help="The trainer's step.")] = None,
+    labels: Annotated[
+        list[str] | None,
+        Option("--label", metavar="KEY=VALUE", help="Signed with the version. May be repeated."),
+    ] = None,
+    exact: Annotated[
+        bool, Option("--exact", help="Send every change, whatever budget is set elsewhere.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Publish a checkpoint as the next version. Returns once it is durable and announced."""
+    for choice in (chosen[each.key] for each in BUDGET):
+        if exact and choice.source is Source.FLAG:
+            raise UsageError(f"An exact version takes no budget. Give --exact or {choice.origin}.")
+    budget = Budget(exact=True) if exact else chosen_budget(chosen)
+    parsed, dtype, left_out = parse_labels(labels or []), chosen["dtype"].value, list[str]()
+    with terminal.ProgressBar() as bar:
+        client = Client(chosen["data-dir"].value, bar.show, terminal.note)
+        try:
+            done = publish_folder(
+                client, folder, step, parsed, dtype, budget, BRIEF_STARTUP_SECONDS, left_out
+            )
+        except KeyboardInterrupt:
+            terminal.note("Interrupted. `pulsenet log` shows whether the version was made.")
+            raise
+    phrases.note_left_out(left_out)
+    terminal.result(
+        as_json,
+        {**dataclasses.asdict(done), "left_out": left_out},
+        [
+            f"Published {phrases.version(done.version, done.step, done.hash)} "
+            f"in {done.seconds:.2f} s.",
+            phrases.change(done.changed, done.total, done.patch_bytes, done.dense_bytes),
+            *phrases.inexactness(done.residual, done.residual_max),
+        ],
+    )
+
+
+def wait(
+    version: Annotated[
+        int | None, Option(metavar="N", help="This version or a later.", show_default="the head")
+    ] = None,
+    fleet: Fleet = None,
+    min_peers: Annotated[
+        int | None, Option(metavar="N", help="Wait for at least this many inference peers.")
+    ] = None,
+    ready: Annotated[
+        bool, Option("--ready", help="Also wait until a neighbour confirms that it is the head.")
+    ] = False,
+    timeout: Timeout = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until this node, or the fleet, has a version."""
+    with terminal.ProgressBar() as bar:
+        client = Client(data_dir, bar.show, terminal.note)
+        reached = waits.wait(client, version, timeout, fleet, min_peers, ready)
+    who = "This node" if fleet is None and min_peers is None else "Enough of the fleet"
+    who = "The fleet" if fleet == 1 else who
+    terminal.result(as_json, {"version": reached}, [f"{who} has version {reached}."])
+
+
+def export(
+    folder: Annotated[Path, Argument(help="A new or empty folder.")],
+    version: Annotated[
+        int | None, Option(metavar="N", help="The version.", show_default="the current one")
+    ] = None,
+    timeout: Timeout = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Write a private, verified copy of a version."""
+    with terminal.ProgressBar() as bar:
+        record = versions.export(Client(data_dir, bar.show), folder, version, timeout)
+    state = record.state.hex()
+    terminal.result(
+        as_json,
+        {"version": record.version, "step": record.step, "hash": state, "path": str(folder)},
+        [f"Exported {phrases.version(record.version, record.step, state)} to {folder}."],
+    )
+
+
+def hold(
+    command: Annotated[list[str], Argument(help="What to run, after `--`.")],
+    timeout: Timeout = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Run a command with the current version held. Its folder is in PULSENET_PATH."""
+    with terminal.ProgressBar() as bar:
+        client, deadline = Client(data_dir, bar.show), waits.Deadline(timeout)
+        held = versions.hold(client, None, deadline, patient=timeout is not None)
+    # The command takes this process's place, so signals and the exit status are its own.
+    os.set_inheritable(held.lease, True)
+    for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    about = {"PULSENET_PATH": str(held.folder.path), "PULSENET_VERSION": str(held.record.version)}
+    try:
+        os.execvpe(command[0], command, os.environ | about)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "its name is empty"
+        raise PulsenetError(f"Cannot run {command[0]!r}: {cause}. Check the command.") from error

@@ -1,0 +1,1 @@
+"""How flags, variables and the TOML file become settings."""

@@ -1,0 +1,29 @@
+"""Phrases that several commands print."""
+
+from pulsenet._wording import held_back, listed, size
+from pulsenet_cli.output.terminal import note
+
+
+def version(number: int, step: int | None, state: str) -> str:
+    at = "" if step is None else f"step {step}, "
+    return f"version {number} ({at}hash {state[:12]})"
+
+
+def share(changed: int, total: int) -> str:
+    return f"{100 * changed / max(total, 1):.3g}%"
+
+
+def change(changed: int, total: int, patch_bytes: int, dense_bytes: int) -> str:
+    return (
+        f"{changed:,} of {total:,} weights changed ({share(changed, total)}). "
+        f"The patch is {size(patch_bytes)}, against {size(dense_bytes)} in full."
+    )
+
+
+def inexactness(residual: int, largest: float) -> list[str]:
+    return [f"It is not exact: {held_back(residual, largest)}."] if residual else []
+
+
+def note_left_out(names: list[str]) -> None:
+    if names:
+        note(f"Left out, as not needed for inference: {listed(names)}.")

@@ -1,0 +1,137 @@
+"""A status, laid out as lines that fit a width. Only a path or an address is never broken."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pulsenet._format.control import PeerStatus, Status, printable
+from pulsenet_daemon.status import summary
+from pulsenet_daemon.status.fleet import had, shown_state
+from pulsenet_daemon.status.verdict import Level, laggards_first, level_of, verdict
+
+_HEADINGS = "PEER", "ROLE", "STATE", "VERSION", "BEHIND", "SEEN", "INVITATION"
+_NAME, _INVITATION = 0, -1
+_NARROWEST_NAME = 12
+_WIDEST_CELL = 12
+_UNBROKEN = "Path", "Address", "Id"
+
+
+class Line(NamedTuple):
+    text: str
+    level: Level | None = None
+
+
+def overview(node: Status, now: float, width: int, height: int | None) -> list[Line]:
+    """With a height, the fleet is cut short to fit it."""
+    lines = [*_headline(node, width), *_facts(summary.rows(node, now), width), Line("")]
+    return [*lines, *_fleet(node, now, width, height and height - len(lines))]
+
+
+def in_full(node: Status, now: float, width: int) -> list[Line]:
+    rows = [
+        *summary.rows(node, now),
+        ("Invitation", node.invitation),
+        ("Path", node.path),
+        *(("Address", address) for address in node.addresses),
+        ("Id", node.id),
+    ]
+    return [*_headline(node, width), *_facts(rows, width)]
+
+
+def member(peer: PeerStatus, head: int | None, now: float, width: int) -> list[Line]:
+    route = "a neighbour" if peer.is_neighbour else "through other members"
+    serving = f"version {peer.serving}" if peer.serving else "nothing"
+    rows = [
+        ("Member", f"{peer.name}, {peer.role}"),
+        ("State", shown_state(peer)),
+        ("Reason", peer.reason),
+        ("Has", f"version {peer.version}" if peer.version else "no version"),
+        ("Serving", serving if peer.has_engine else None),
+        ("Head", f"version {head}" if head else None),
+        ("Seen", f"{summary.span(now - peer.last_seen)} ago, {route}"),
+        ("Invitation", peer.invitation),
+        ("Id", peer.id),
+    ]
+    return [*_facts(rows, width)]
+
+
+def paragraph(text: str, width: int, level: Level | None = None, lead: str = "") -> list[Line]:
+    from rich.cells import chop_cells
+
+    room = max(width - len(lead), _NARROWEST_NAME)
+    wrapped = textwrap.wrap(printable(text), room, break_on_hyphens=False)
+    parts = [part for line in wrapped for part in chop_cells(line, room)]  # For wide characters.
+    return [Line((" " * len(lead) if n else lead) + part, level) for n, part in enumerate(parts)]
+
+
+def _headline(node: Status, width: int) -> list[Line]:
+    level, text = verdict(node)
+    return [*paragraph(text, width, level), *paragraph(node.reason or "", width), Line("")]
+
+
+def _facts(rows: Iterable[tuple[str, str | None]], width: int) -> Iterator[Line]:
+    given = [(heading, text) for heading, text in rows if text]
+    indent = max(len(heading) for heading, _ in given) + 2
+    for heading, text in given:
+        if heading in _UNBROKEN:
+            yield Line(heading.ljust(indent) + printable(text))
+        else:
+            yield from paragraph(text, width, lead=heading.ljust(indent))
+
+
+def _fleet(node: Status, now: float, width: int, height: int | None) -> list[Line]:
+    if not (peers := laggards_first(node.peers, node.head)):
+        return [Line("No peer is in touch.")]
+    levels = [level_of(peer, node.head) for peer in peers]
+    heading, *rows = _table([_HEADINGS, *(_cells(peer, node.head, now) for peer in peers)], width)
+    blocks, previous = [], None
+    for peer, level, row in zip(peers, levels, rows, strict=True):
+        reason = peer.reason and ("As above." if peer.reason == previous else peer.reason)
+        line = Line(row, None if level == "ok" else level)
+        blocks.append([line, *paragraph(reason or "", width, lead="  ")])
+        previous = peer.reason
+    lines = [Line(heading)]
+    if height is None or sum(map(len, blocks)) < height:
+        return lines + [line for block in blocks for line in block]
+    for shown, block in enumerate(blocks):
+        if shown and len(lines) + len(block) >= height:
+            return [*lines, *paragraph(_rest(levels[shown:]), width)]
+        lines += block
+    return lines
+
+
+def _rest(levels: list[Level]) -> str:
+    unwell = len(levels) - levels.count("ok")
+    how = f"{unwell:,} behind or in trouble" if unwell else "all current"
+    return f"And {len(levels):,} more, {how}. See all: pulsenet status | less"
+
+
+def _cells(peer: PeerStatus, head: int | None, now: float) -> tuple[str, ...]:
+    version, seen = had(peer), summary.span(now - peer.last_seen)
+    behind = f"{head - version:,}" if version and head and head > version else "-"
+    state = shown_state(peer)
+    return peer.name, peer.role, state, str(version or "-"), behind, seen, peer.invitation
+
+
+def _table(rows: list[tuple[str, ...]], width: int) -> list[str]:
+    """The name comes before the invitation, which is left out if both do not fit."""
+    from rich.cells import cell_len
+
+    cells = [[*map(printable, row)] for row in rows]
+    wanted = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    middle = [min(each, _WIDEST_CELL) for each in wanted[1:_INVITATION]]
+    room = width - sum(each + 2 for each in middle)
+    widths = [min(wanted[_NAME], max(room, _NARROWEST_NAME)), *middle]
+    if (room := room - widths[_NAME] - 2) >= len(_HEADINGS[_INVITATION]):
+        widths.append(min(wanted[_INVITATION], room))
+    return ["  ".join(map(_fitted, row, widths)).rstrip() for row in cells]
+
+
+def _fitted(text: str, width: int) -> str:
+    """Cut in the middle, since hosts' names differ at their ends."""
+    from rich.cells import cell_len, set_cell_size
+
+    if cell_len(text) > width:
+        tail = set_cell_size(text[::-1], width // 2)[::-1]
+        text = set_cell_size(text, width - width // 2 - 1) + "~" + tail
+    return set_cell_size(text, width)

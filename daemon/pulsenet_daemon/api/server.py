@@ -1,0 +1,154 @@
+"""The local socket, which only its owner and group can use."""
+
+import array
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import trio
+
+from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format import control, messages
+from pulsenet._os.control_socket import SOCKET, socket_address
+from pulsenet_daemon.api.handlers import respond
+from pulsenet_daemon.node import Node
+from pulsenet_daemon.tasks import explained
+
+log = logging.getLogger("pulsenet.node")
+
+_MOST_CLIENTS = 1024
+_PROGRESS_SECONDS = 0.1
+_ACCEPT_PAUSE_SECONDS = 0.1
+
+
+@contextmanager
+def listening(data_dir: Path) -> Iterator[socket.socket]:
+    """The caller has the data folder to itself, so any socket found there is stale."""
+    path = data_dir / SOCKET
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with socket_address(data_dir) as address:
+            listener.bind(address)
+        try:
+            path.chmod(0o660)  # Nobody can connect before `listen`.
+            listener.listen(_MOST_CLIENTS)
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+async def serve(node: Node, listener: socket.socket) -> None:
+    room = trio.Semaphore(_MOST_CLIENTS)
+
+    async def attend(client: trio.socket.SocketType) -> None:
+        try:
+            with client, ExitStack() as held:
+                await _attend(node, client, held)
+        except* (OSError, EOFError, trio.BrokenResourceError):
+            pass  # The client has gone.
+        except* Exception:  # A bug in one command must not stop the weights.
+            log.exception("A command failed unexpectedly.")
+        finally:
+            room.release()
+
+    with trio.socket.from_stdlib_socket(listener.dup()) as accepting:
+        async with trio.open_nursery() as nursery:
+            while True:
+                await room.acquire()
+                try:
+                    nursery.start_soon(attend, (await accepting.accept())[0])
+                except OSError:  # Out of file descriptors, most likely.
+                    room.release()
+                    await trio.sleep(_ACCEPT_PAUSE_SECONDS)
+
+
+async def _attend(node: Node, client: trio.socket.SocketType, held: ExitStack) -> None:
+    stream = trio.SocketStream(client)
+    try:
+        request = await _read_request(client)
+        names = request.files if isinstance(request, control.Publish) else []
+        descriptors = dict(
+            zip(names, await _read_descriptors(client, len(names), held), strict=True)
+        )
+    except PulsenetError as error:
+        await stream.send_all(control.frame(control.Failure.of(error)))
+        return
+
+    result: messages.Message | None = None
+    answered = trio.Event()
+
+    async def send_replies() -> None:
+        shown = None
+        while result is None:
+            with trio.move_on_after(_PROGRESS_SECONDS):
+                await answered.wait()
+            if result is None and (progress := node.activity.progress) and progress != shown:
+                await stream.send_all(control.frame(shown := progress))
+        await stream.send_all(control.frame(result))
+        if isinstance(result, control.Stopping):
+            os.dup(client.fileno())  # Never closed, so the client sees its end when the node exits.
+            signal.raise_signal(signal.SIGTERM)
+
+    async def answer() -> None:
+        nonlocal result
+        try:
+            with explained():
+                result = await respond(node, request, descriptors, held)
+        except PulsenetError as error:
+            result = control.Failure.of(error)
+        except Exception as error:
+            log.exception("A command failed unexpectedly.")
+            result = control.Failure.of(PulsenetError(f"The node failed: {error!r}. See its log."))
+        answered.set()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(answer)
+        nursery.start_soon(send_replies)
+        with suppress(OSError):
+            await client.recv(1)  # A client that hangs up takes its request back.
+        nursery.cancel_scope.cancel()
+
+
+async def _read_request(client: trio.socket.SocketType) -> control.Request:
+    (length,) = control.LENGTH.unpack(await _read(client, control.LENGTH.size))
+    if length > control.REQUEST_BYTES:
+        raise PulsenetError(f"The request is over the limit of {control.REQUEST_BYTES:,} bytes.")
+    try:
+        request: control.Request = messages.decode_any(
+            await _read(client, length), control.Request, "The request"
+        )
+    except BadDataError as error:
+        raise PulsenetError(f"{error} If the node is older than its client, restart it.") from error
+    return request
+
+
+async def _read(client: trio.socket.SocketType, size: int) -> bytes:
+    """Exactly `size` bytes, since reading further would discard the descriptors that follow."""
+    data = bytearray()
+    while len(data) < size:
+        if not (piece := await client.recv(size - len(data))):
+            raise EOFError
+        data += piece
+    return bytes(data)
+
+
+async def _read_descriptors(
+    client: trio.socket.SocketType, count: int, held: ExitStack
+) -> list[int]:
+    descriptors = array.array("i")
+    room = socket.CMSG_SPACE(control.DESCRIPTORS_PER_MESSAGE * descriptors.itemsize)
+    while len(descriptors) < count:
+        data, attached, flags, _ = await client.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+        if not data:
+            raise EOFError
+        for _, _, numbers in attached:
+            for descriptor in array.array("i", numbers):
+                held.callback(os.close, descriptor)
+                descriptors.append(descriptor)
+        if flags & socket.MSG_CTRUNC:
+            raise PulsenetError("The node cannot open that many files. Raise its `ulimit -n`.")
+    return descriptors[:count].tolist()

@@ -1,0 +1,65 @@
+"""Take a stopped node's files away. Only what a node makes is removed, and each by its name."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pulsenet._os import files, lease
+from pulsenet._os.control_socket import SOCKET
+from pulsenet._store import home, invitations, store
+from pulsenet._store.chain import Chain
+from pulsenet._store.copies import Copies, linked_copy
+from pulsenet._store.home import Identity
+from pulsenet_daemon.engines import builds
+from pulsenet_daemon.trainer import keyfile
+
+_FOLDERS = *(f"store/{name}" for name in store.FOLDERS), "revocations", builds.FOLDER
+_FILES = "position", "contacts", "invited", SOCKET
+
+
+def keep_key(data: Path, identity: Identity) -> Path:
+    """Write a trainer's key file, with all that `serve --key-file` needs to take the channel up."""
+    channel = identity.ticket.membership.channel
+    path = data / f"channel-{channel.hex()[:8]}.key"
+    keyfile.trainer_identity(data, path)  # Refuses any other file of that name.
+    keyfile.save_identity(data, path, identity)
+    (data / "store").mkdir(exist_ok=True)
+    used = Chain(data / "store" / "records", channel).highest, home.read_position(data).version
+    members = keyfile.Members(
+        known=home.read_contacts(data),
+        invited=tuple(sorted(invitations.invited_names(data))),
+        revocations=tuple(invitations.Revocations(data, channel).signed.values()),
+        highest=max(*used, keyfile.read_members(path).highest),
+    )
+    keyfile.save_members(path, members)
+    return path
+
+
+def forget(data: Path) -> None:
+    """If it is cut short it can be run again, and a trainer that starts instead does not sign."""
+    home.mark_unrecovered(data)
+    for name in _FOLDERS:
+        if (data / name).is_symlink():
+            (data / name).unlink()
+        elif (data / name).is_dir():
+            shutil.rmtree(data / name)
+    for name in _FILES:
+        (data / name).unlink(missing_ok=True)
+    files.remove_temporaries(data)
+    remove_if_empty(data / "store")
+    home.remove_identity(data)
+    home.mark_recovered(data)
+
+
+def purge(weights: Path) -> dict[Path, list[str]]:
+    """Give the copies that stay because they are held, each with its holders."""
+    copies = Copies(weights)
+    if linked_copy(weights):
+        copies.point_at(None)
+    copies.sweep(None, spares=0)
+    return {copy: lease.holders(copy) for copy in copies.paths()}
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,60 @@
+"""What each running engine was built from. Like the engine, it outlasts the node's restart."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pulsenet._checkpoint.folder import Folder
+from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError
+from pulsenet._format import messages
+from pulsenet._format.hashing import digest
+from pulsenet._os import files
+from pulsenet_daemon.engines.compatibility import Build, build_of
+
+FOLDER = "engines"
+_CONFIG_BYTES = 16 << 20
+
+
+def build_in(folder: Folder) -> Build:
+    if "adapter_config.json" in folder.files:
+        raise PulsenetError(
+            "The version is a LoRA adapter, which --engine cannot load. "
+            "Publish it merged, or load it with --exec."
+        )
+    return build_of(read_config(folder.path), folder.manifest.layout.tensors)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Empty if there is none to read. A reload does without it too."""
+    try:
+        # Some configs hold Infinity, which only this parser takes.
+        config = json.loads(files.read_file(folder / "config.json", _CONFIG_BYTES))
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+class Builds:
+    """A cache: without it, only what the engine itself tells is checked."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._folder = data_dir / FOLDER
+
+    def get(self, engine: str) -> Build | None:
+        try:
+            return messages.decode(self._path(engine).read_bytes(), Build, "A build")
+        except (OSError, BadDataError, NewerFormatError):
+            return None
+
+    def keep_first(self, engine: str, build: Build) -> None:
+        if not self.get(engine):
+            with suppress(OSError):  # The engine has switched all the same.
+                self._folder.mkdir(exist_ok=True)
+                files.write_file(self._path(engine), messages.encode(build), durable=False)
+
+    def forget(self, engine: str) -> None:
+        self._path(engine).unlink(missing_ok=True)
+
+    def _path(self, engine: str) -> Path:
+        return self._folder / digest(engine.encode()).hex()[:16]

@@ -1,0 +1,89 @@
+"""The inference engines of a node, taken together. Each is switched on its own."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+
+from pulsenet._errors import PulsenetError
+from pulsenet._format.control import EngineStatus
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.engines.deltas import Stage
+from pulsenet_daemon.engines.engine import Engine
+from pulsenet_daemon.engines.hook import Hook
+from pulsenet_daemon.engines.switcher import Switcher
+from pulsenet_daemon.settings import Settings
+from pulsenet_daemon.tasks import Changes
+
+if TYPE_CHECKING:
+    from pulsenet_daemon.engines.http_engine import Server
+
+
+class Engines:
+    def __init__(self, settings: Settings, replica: Replica, changes: Changes) -> None:
+        self._servers = _servers(settings)
+        engines: list[Engine] = [*self._servers]
+        engines += [Hook(settings.hook, settings.hook_seconds)] if settings.hook else []
+        self._switchers = [Switcher(each, replica, changes) for each in engines]
+
+    def __bool__(self) -> bool:
+        return bool(self._switchers)
+
+    @property
+    def statuses(self) -> tuple[EngineStatus, ...]:
+        return tuple(each.status for each in self._switchers)
+
+    @property
+    def serving(self) -> int | None:
+        """The oldest version that any of them serves, unless one serves none."""
+        return min((each.serving or 0 for each in self.statuses), default=0) or None
+
+    @property
+    def fault(self) -> str | None:
+        return next((each.fault for each in self.statuses if each.fault), None)
+
+    async def run(self) -> None:
+        async with AsyncExitStack() as stack, trio.open_nursery() as nursery:
+            for server in self._servers:
+                stack.push_async_callback(server.routes.close)
+            for switcher in self._switchers:
+                nursery.start_soon(switcher.run)
+
+
+def examine(kind: str, url: str, key: str | None = None) -> str | None:
+    """Why a node could not switch that engine, with the remedy. It blocks."""
+
+    async def ask() -> str | None:
+        nowhere = Path()
+        settings = Settings(
+            role="inference",
+            name="",
+            data_dir=nowhere,
+            weights_dir=nowhere,
+            engines=((kind, url),),
+            engine_key=key,
+        )
+        (server,) = _servers(settings)
+        try:
+            await server.has(None)
+        except PulsenetError as error:
+            return str(error)
+        finally:
+            await server.routes.close()
+        return None
+
+    return trio.run(ask)
+
+
+def _servers(settings: Settings) -> "list[Server]":
+    if not settings.engines:
+        return []  # And so httpx is not loaded.
+    from pulsenet_daemon.engines.sglang import Sglang
+    from pulsenet_daemon.engines.vllm import Vllm
+
+    stage = Stage()
+    return [
+        Vllm(url, settings, stage) if kind == "vllm" else Sglang(url, settings)
+        for kind, url in settings.engines
+    ]

@@ -1,0 +1,147 @@
+"""Keep one engine on the newest verified version. The node goes on following meanwhile."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format.control import EngineStatus, sendable
+from pulsenet._os import lease
+from pulsenet._store.replica import Copy, Replica
+from pulsenet_daemon.engines.engine import Engine, RefusedError, Switched, Version
+from pulsenet_daemon.tasks import Backoff, Changes, explained
+
+log = logging.getLogger("pulsenet.node")
+
+_POLL_SECONDS = 0.9  # Just under the node's tick, which wakes this.
+
+
+class Switcher:
+    def __init__(self, engine: Engine, replica: Replica, changes: Changes) -> None:
+        self._engine, self._replica, self._changes = engine, replica, changes
+        self._loaded: Version | None = None  # A repair makes a new folder, which is loaded too.
+        self._kept = ExitStack()  # The lease on it.
+        self._repairs = 0  # That the node had made before it was loaded.
+        self._tried: Path | None = None
+        self._last: Switched | None = None
+        self._silence: str | None = None  # Why the engine cannot be asked.
+        self._failure: str | None = None
+        self._polling = Backoff(first=_POLL_SECONDS, longest=_POLL_SECONDS)
+        self._retrying = Backoff(first=1, longest=30)
+        self.status = EngineStatus(engine.name, None, None)
+
+    async def run(self) -> None:
+        with self._kept:
+            while True:
+                changed = self._changes.upcoming
+                if self._polling.is_due or self._due():
+                    await self._poll()
+                if not self._silence and (copy := self._due()):
+                    await self._try(copy)
+                await changed.wait()
+
+    def _due(self) -> Copy | None:
+        copy = self._replica.current
+        if (
+            not copy
+            or self._silence
+            or (self._loaded and self._loaded.folder.path == copy.folder.path)
+        ):
+            return None
+        return copy if copy.folder.path != self._tried or self._retrying.is_due else None
+
+    async def _poll(self) -> None:
+        try:
+            is_same = await self._engine.has(self._loaded.record.version if self._loaded else None)
+        except PulsenetError as error:
+            self._silence, self._tried = str(error), None
+            self._kept.close()  # It may never come back.
+        else:
+            self._silence = None
+            if self._loaded and not is_same:
+                log.warning("The engine %s has restarted, or lost its version.", self._engine.name)
+                self._forget()
+        self._polling.next_pause()
+        self._tell()
+
+    async def _try(self, copy: Copy) -> None:
+        if copy.folder.path != self._tried:
+            self._retrying.reset()
+        self._tried = copy.folder.path
+        new, repairs = Version(copy.record, copy.folder, copy.stamps), self._replica.repairs
+        try:
+            with explained():
+                async with self._previous() as previous:
+                    if not await new.is_untouched():
+                        raise BadDataError
+                    await self._switch_or_go_back(new, previous)
+            self._failure, self._tried, self._repairs = None, None, repairs
+        except BadDataError:
+            self._replica.doubt(copy)
+        except PulsenetError as error:
+            self._failure = str(error)
+        self._retrying.next_pause()
+        self._tell()
+
+    async def _switch_or_go_back(self, new: Version, previous: Version | None) -> None:
+        try:
+            await self._switch(new, previous)
+        except RefusedError:
+            self._kept.close()  # The wait may be long, and the node needs the room.
+            raise
+        except BadDataError:
+            raise
+        except PulsenetError as error:
+            self._forget()  # The engine may have some of each version.
+            self._failure = str(error)
+            self._tell()
+            if previous:
+                with suppress(PulsenetError):
+                    await self._switch(previous, None)
+            raise
+
+    async def _switch(self, new: Version, previous: Version | None) -> None:
+        with ExitStack() as stack:
+            if (held := stack.enter_context(lease.holding(new.folder.path))) is None:
+                raise BadDataError
+            self._last = last = await self._engine.switch(new, held, previous)
+            self._forget()
+            self._loaded = new
+            if self._engine.uses_previous:
+                self._kept.push(stack.pop_all())
+        how = "patched in place" if last.in_place else "loaded"
+        log.info(
+            "Version %d is served by %s, %s in %.3f s.",
+            *(new.record.version, self._engine.name, how, last.seconds),
+        )
+
+    @asynccontextmanager
+    async def _previous(self) -> AsyncIterator[Version | None]:
+        """What to patch from, and go back to. After a repair, the engine may hold the damage."""
+        loaded = self._loaded
+        if not (loaded and self._engine.uses_previous and self._repairs == self._replica.repairs):
+            yield None
+            return
+        with lease.holding(loaded.folder.path) as held:
+            yield loaded if held is not None and await loaded.is_untouched() else None
+
+    def _forget(self) -> None:
+        self._loaded = None
+        self._kept.close()
+
+    def _tell(self) -> None:
+        fault, last = self._silence or self._failure, self._last
+        status = EngineStatus(
+            self._engine.name,
+            self._loaded.record.version if self._loaded and not self._silence else None,
+            # Until there is a version, the engine may well be waiting for one to start from.
+            sendable(fault) if fault and self._replica.copy else None,
+            bool(last and last.in_place),
+            last.seconds if last else None,
+        )
+        if status.fault and status.fault != self.status.fault:
+            log.warning("%s", status.fault)
+        if status != self.status:
+            self.status = status
+            self._changes.notify()

@@ -1,0 +1,170 @@
+"""Keep a handful of links, a way to the trainer, and one to each `--peer`."""
+
+import logging
+import random
+from collections.abc import Callable, Iterable
+
+import trio
+
+from pulsenet_daemon.mesh import degree
+from pulsenet_daemon.mesh.address_book import Book, Entry
+from pulsenet_daemon.mesh.addresses import closeness
+from pulsenet_daemon.mesh.admission import RefusedError
+from pulsenet_daemon.mesh.degree import Tie
+from pulsenet_daemon.mesh.membership import Standing
+from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
+from pulsenet_daemon.mesh.tree import Tree
+from pulsenet_daemon.p2p.transport import LinkError, Transport
+from pulsenet_daemon.tasks import Backoff, Changes
+
+log = logging.getLogger("pulsenet.network")
+
+_STAGGER_SECONDS = 0.25  # Between the addresses of one peer, so that the first usually does.
+_NEEDED_RETRY_SECONDS = 5
+_PROBE_SECONDS = 10
+_STAY_AWAY_SECONDS = 600  # From a node that it has left. Nor does it leave one twice in that time.
+_MOST_FAILURES = 200  # About an hour. A rented host's address soon belongs to somebody else.
+_MOST_ERRORS_SHOWN = 3
+
+
+class Dialler:
+    def __init__(
+        self,
+        own_id: str,
+        book: Book,
+        neighbours: Neighbours,
+        tree: Tree,
+        standing: Standing,
+        changes: Changes,
+    ) -> None:
+        self._own_id = own_id
+        self._book, self._neighbours, self._tree = book, neighbours, tree
+        self._standing, self._changes = standing, changes
+        self._dialling: set[Entry] = set()
+        self._probing = Backoff(first=_PROBE_SECONDS, longest=_PROBE_SECONDS, jitter=0.5)
+
+    @property
+    def all_failed(self) -> bool:
+        """As far as a node that has just started need wait to hear."""
+        return self._standing.is_revoked or (
+            all(entry.error for entry in self._dialling)
+            and all(entry.error for entry in self._others() if entry.given)
+            and (any(entry.error for entry in self._others()) or not self._others())
+        )
+
+    @property
+    def unreachable(self) -> list[str]:
+        return [e.error for e in self._others() if e.error and (e.is_pinned or e.is_trainer)]
+
+    @property
+    def error(self) -> str | None:
+        errors = self.unreachable or [entry.error for entry in self._others() if entry.error]
+        return "; ".join(errors[:_MOST_ERRORS_SHOWN]) or None
+
+    async def run(self, transport: Transport) -> None:
+        self._probing.next_pause()
+        if len(known := self._others()) > degree.CROWD:  # Members will do for a large fleet.
+            for trainer in (each for each in known if each.is_trainer and not each.is_pinned):
+                trainer.backoff.next_pause()
+        async with trio.open_nursery() as nursery:
+            while True:
+                changed = self._changes.upcoming
+                while not self._standing.is_revoked and (entry := self._next(transport)):
+                    self._dialling.add(entry)
+                    nursery.start_soon(self._dial, transport, entry)
+                await changed.wait()
+
+    def thin_out(self) -> None:
+        """Call it once a tick. It leaves at most one neighbour."""
+        now = trio.current_time()
+        ties = {neighbour: _tie(neighbour) for neighbour in self._neighbours}
+        for neighbour, tie in ties.items():
+            entry = self._book.get(neighbour.id)
+            if entry and not entry.is_pinned and now > entry.left_at + _STAY_AWAY_SECONDS:
+                others = [each for other, each in ties.items() if other is not neighbour]
+                if random.random() < degree.chance_to_leave(tie, others, self._tree.is_gateway):
+                    entry.left_at = now
+                    neighbour.drop()
+                    return
+
+    def _others(self) -> list[Entry]:
+        return [entry for entry in self._book if entry.id != self._own_id or entry.is_pinned]
+
+    def _is_needed(self, entry: Entry) -> bool:
+        return entry.is_pinned or (entry.is_trainer and not self._tree.reaches_trainer)
+
+    def _next(self, transport: Transport) -> Entry | None:
+        free = [
+            entry
+            for entry in self._others()
+            if entry.backoff.is_due and entry.id not in self._neighbours
+            if entry.addresses and entry not in self._dialling
+        ]
+        if needed := next(filter(self._is_needed, free), None):
+            return needed
+        linked = self._neighbours.linked()
+        since = trio.current_time() - _STAY_AWAY_SECONDS
+        if not (free := [entry for entry in free if entry.left_at < since or not linked]):
+            return None
+
+        own = transport.addresses
+        ties = [_tie(n, closeness(own, n.hello.addresses) > 0) for n in linked]
+        pending = (entry for entry in self._dialling if entry.id not in self._neighbours)
+        ties += [Tie(is_close=closeness(own, entry.addresses) > 0) for entry in pending]
+        close = {entry: closeness(own, entry.addresses) for entry in free if not entry.is_trainer}
+        if degree.seeks_close(ties) and any(close.values()):
+            return _likeliest(filter(close.get, close), lambda entry: close[entry])
+        if self._tree.parent and self._tree.is_gateway and degree.seeks_far(ties):
+            return _likeliest([entry for entry in free if not close.get(entry)] or free)
+        if degree.seeks_any(ties):
+            return _likeliest(free)
+        # Each side of a partition soon has links enough, and would never look for the other.
+        if not self._tree.reaches_trainer and self._probing.is_due and len(ties) < 2 * degree.CROWD:
+            self._probing.next_pause()
+            return random.choice(free)
+        return None
+
+    async def _dial(self, transport: Transport, entry: Entry) -> None:
+        faults: dict[str, LinkError] = {}
+        addresses = entry.addresses
+
+        async def try_address(address: str, delay: float) -> None:
+            await trio.sleep(delay)
+            if entry.id not in self._neighbours:
+                try:
+                    await transport.dial(address)
+                except LinkError as error:
+                    faults[address] = error
+                    return
+                entry.reached = address
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            for turn, address in enumerate(addresses):
+                nursery.start_soon(try_address, address, turn * _STAGGER_SECONDS)
+        if len(faults) == len(addresses):
+            self._note_failure(entry, [(address, faults[address]) for address in addresses])
+        entry.backoff.next_pause(at_most=_NEEDED_RETRY_SECONDS if self._is_needed(entry) else None)
+        self._dialling.remove(entry)
+        self._changes.notify()
+
+    def _note_failure(self, entry: Entry, faults: list[tuple[str, LinkError]]) -> None:
+        faults.sort(key=lambda fault: not isinstance(fault[1], RefusedError))  # It says the most.
+        shown = faults[:_MOST_ERRORS_SHOWN]
+        error = "; ".join(f"{address.partition('/p2p/')[0]}: {why}" for address, why in shown)
+        # That some members cannot be dialled is usual.
+        if error != entry.error and (self._is_needed(entry) or not any(self._neighbours)):
+            log.warning("Cannot link to %s", error)
+        entry.error, entry.failures = error, entry.failures + 1
+        if entry.failures > _MOST_FAILURES and any(self._neighbours) and not entry.is_trainer:
+            self._book.forget(entry.id)
+
+
+def _likeliest(entries: Iterable[Entry], merit: Callable[[Entry], int] = Entry.promise) -> Entry:
+    """The trainer comes last, since everybody could pick it."""
+    return min(entries, key=lambda e: (e.failures, e.is_trainer, -merit(e), random.random()))
+
+
+def _tie(neighbour: Neighbour, is_close: bool = False) -> Tie:
+    links = neighbour.place.links if neighbour.place else 0
+    return Tie(neighbour.was_dialled, links, neighbour.is_child, neighbour.is_near, is_close)

@@ -1,0 +1,80 @@
+"""The trainer's heartbeat, passed from neighbour to neighbour. Each node times it by itself."""
+
+import math
+import time
+from contextlib import suppress
+
+import trio
+
+from pulsenet._errors import NewerFormatError
+from pulsenet._format import wire
+from pulsenet._format.heartbeat import Heartbeat, sign_heartbeat, verify_heartbeat
+from pulsenet_daemon.mesh.feeds import Feed
+from pulsenet_daemon.tasks import Changes
+
+BEAT_SECONDS = 10
+LOST_SECONDS = 45
+_ROUNDING_SECONDS = 3  # Each node on the way rounds the age down.
+
+
+class Pulse:
+    def __init__(self, channel: bytes, changes: Changes) -> None:
+        self._channel, self._changes = channel, changes
+        self._newest, self._signed = Heartbeat(0), b""
+        self._made_at, self._began = -math.inf, math.inf
+        self._own_at = self._rival_at = -math.inf
+
+    @property
+    def age(self) -> float | None:
+        return self._silence if self._signed else None
+
+    @property
+    def trainer(self) -> str | None:
+        """None while it is too early to say."""
+        if self._newest.is_last:
+            return "stopped"
+        if self._silence > LOST_SECONDS:
+            return "lost"
+        return "running" if self._signed else None
+
+    @property
+    def has_rival(self) -> bool:
+        """On a trainer: another with its key has lately answered one of its beats with a later."""
+        return trio.current_time() < self._rival_at + LOST_SECONDS and not self._newest.is_last
+
+    def begin(self) -> None:
+        """There is no clock until the node runs."""
+        self._began = trio.current_time()
+
+    def beat(self, secret: bytes, is_last: bool = False) -> None:
+        """Call it at every tick. The clock only saves it from starting below an earlier run."""
+        if is_last or trio.current_time() >= self._own_at + BEAT_SECONDS:
+            number = max(time.time_ns() // 1_000_000, self._newest.number + 1)
+            heartbeat = Heartbeat(number, is_last)
+            self._take(heartbeat, sign_heartbeat(secret, heartbeat), 0)
+            self._own_at = trio.current_time()
+
+    def hear(self, pulse: wire.Pulse) -> None:
+        if pulse.heartbeat == self._signed:
+            return
+        with suppress(NewerFormatError):
+            heartbeat = verify_heartbeat(self._channel, pulse.heartbeat)
+            if heartbeat.number > self._newest.number:
+                self._take(heartbeat, pulse.heartbeat, pulse.age)
+                if self._made_at > self._began + _ROUNDING_SECONDS:  # Not a dead predecessor's.
+                    self._rival_at = self._made_at
+
+    def feed(self) -> Feed:
+        told = b""
+        while True:
+            before, told = told, self._signed
+            yield [] if told == before else [wire.Pulse(told, min(int(self._silence), 2**32))]
+
+    @property
+    def _silence(self) -> float:
+        return trio.current_time() - (self._made_at if self._signed else self._began)
+
+    def _take(self, heartbeat: Heartbeat, signed: bytes, age: int) -> None:
+        self._newest, self._signed = heartbeat, signed
+        self._made_at = trio.current_time() - min(age, 2**32)
+        self._changes.notify()

@@ -1,0 +1,105 @@
+"""A node's figures for Prometheus. No label takes its value from another host."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pulsenet._format.control import Status
+from pulsenet._format.wire import State
+from pulsenet_daemon.node import Node
+from pulsenet_daemon.status.fleet import had
+from pulsenet_daemon.status.verdict import Level, level_of
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def exposition(node: Node) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Figures(node))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
+
+
+class _Figures(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def collect(self) -> Iterator[Metric]:
+        node, status = self._node, self._node.status()
+        yield from _position(node, status)
+        yield from _costs(node, status)
+        yield from _engines(status)
+        # Every member reports to the trainer anyway. A peer would have to call for the roster.
+        if node.is_trainer:
+            yield from _fleet(status)
+
+
+def _position(node: Node, status: Status) -> Iterator[Metric]:
+    about = {"name": status.name, "role": status.role, "channel": status.channel[:8]}
+    yield InfoMetricFamily("pulsenet_node", "The node's name, role and channel.", about)
+    yield _gauge("ready", "Whether the node is ready.", status.ready)
+    states = {state: state == status.state for state in get_args(State)}
+    yield _gauges("state", "1 for the state that the node is in.", "state", states)
+    yield _gauge("head_version", "The newest version known.", status.head or 0)
+    yield _gauge("verified_version", "The version that is verified here.", node.verified or 0)
+    lag = max((status.head or 0) - (node.had or 0), 0)
+    yield _gauge("lag_versions", "How far the node, with its engines, is behind the head.", lag)
+    yield _gauge("step", "The training step of the node's version.", status.step)
+    yield _gauge("published_timestamp_seconds", "When it was published.", status.published)
+    yield _gauge("nonfinite_weights", "Weights that became NaN or infinite.", status.nonfinite)
+    yield _gauge("neighbours", "Members that the node has a link to.", len([*node.neighbours]))
+    yield _gauge("trainer_lost", "Whether the trainer has gone silent.", status.trainer == "lost")
+
+
+def _costs(node: Node, status: Status) -> Iterator[Metric]:
+    record, journal = node.replica.copy and node.replica.copy.record, node.journal
+    patch, dense = (record.patch_bytes, record.dense_bytes) if record else (None, None)
+    yield _gauge("patch_bytes", "The size of the version's patch.", patch)
+    yield _gauge("dense_bytes", "The size of the version in full.", dense)
+    yield _gauges("last_version_seconds", "The last version's time.", "phase", status.phases)
+    phases = CounterMetricFamily("pulsenet_version_seconds", "Time on versions.", labels=["phase"])
+    for phase, seconds in journal.seconds.items():
+        phases.add_metric([phase], seconds)
+    yield phases
+    for name, about, value in (
+        ("versions", "Versions published or verified.", journal.versions),
+        ("sent_bytes", "Bytes sent to other members.", status.bytes_sent),
+        ("received_bytes", "Bytes received from other members.", status.bytes_received),
+        ("saved_bytes", "Bytes saved, against fetching each version in full.", status.bytes_saved),
+        ("repairs", "Repairs of damage on disk.", status.repairs),
+    ):
+        yield CounterMetricFamily(f"pulsenet_{name}", about, value)
+
+
+def _engines(status: Status) -> Iterator[Metric]:
+    serving = {each.name: each.serving or 0 for each in status.engines}
+    yield _gauges("engine_version", "The version that an engine serves.", "engine", serving)
+    failing = {each.name: bool(each.fault) for each in status.engines}
+    yield _gauges("engine_failing", "Whether an engine has a fault.", "engine", failing)
+    seconds = {each.name: each.switch_seconds for each in status.engines}
+    yield _gauges("engine_switch_seconds", "How long its last switch took.", "engine", seconds)
+
+
+def _fleet(status: Status) -> Iterator[Metric]:
+    fleet = [peer for peer in status.peers if peer.role == "inference"]
+    counted = Counter(level_of(peer, status.head) for peer in fleet)
+    levels = {level: counted[level] for level in get_args(Level)}
+    yield _gauges("fleet_hosts", "Inference hosts, by how they fare.", "level", levels)
+    oldest = min((had(peer) or 0 for peer in fleet), default=None)
+    yield _gauge("fleet_oldest_version", "The oldest version on an inference host.", oldest)
+
+
+def _gauge(name: str, about: str, value: float | None) -> Metric:
+    return GaugeMetricFamily(f"pulsenet_{name}", about, value)
+
+
+def _gauges(name: str, about: str, label: str, values: Mapping[str, float | None]) -> Metric:
+    family = GaugeMetricFamily(f"pulsenet_{name}", about, labels=[label])
+    for key, value in values.items():
+        if value is not None:
+            family.add_metric([key], value)
+    return family

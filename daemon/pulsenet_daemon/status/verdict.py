@@ -1,0 +1,63 @@
+"""Whether every host is on the newest weights, in one sentence, and which are not."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from pulsenet._format.control import PeerStatus, Status
+from pulsenet_daemon.status.fleet import had, shown_state
+
+Level = Literal["ok", "behind", "trouble"]
+
+
+class Verdict(NamedTuple):
+    level: Level
+    text: str
+
+
+def verdict(node: Status) -> Verdict:
+    """A node that is not well itself speaks only of that, since its view may be stale."""
+    has = f"version {node.version}" if node.version else "no version"
+    if node.state == "stuck":
+        newest = f" The newest is {node.head}." if node.head and node.head != node.version else ""
+        return Verdict("trouble", f"This node is stuck, with {has}.{newest}")
+    if node.state == "waiting":
+        return Verdict("behind", "This node is waiting for its first version.")
+    if node.state == "repairing":
+        return Verdict("behind", f"This node is repairing {has}.")
+    if node.state != "current":
+        return Verdict("behind", f"This node is syncing to version {node.head}.")
+    if node.reason:
+        return Verdict("trouble", f"This node has {has}, which may not be the newest.")
+    return _of_fleet(node)
+
+
+def level_of(peer: PeerStatus, head: int | None) -> Level:
+    """A current peer has a reason only if it is lost, silent, cut off or on a fork."""
+    if shown_state(peer) in ("stuck", "offline") or (peer.state == "current" and peer.reason):
+        return "trouble"
+    return "behind" if (had(peer) or 0) < (head or 0) or peer.state == "repairing" else "ok"
+
+
+def laggards_first(peers: Sequence[PeerStatus], head: int | None) -> list[PeerStatus]:
+    order = "trouble", "behind", "ok"
+    return sorted(peers, key=lambda p: (order.index(level_of(p, head)), had(p) or 0, p.name, p.id))
+
+
+def _of_fleet(node: Status) -> Verdict:
+    levels = [level_of(peer, node.head) for peer in node.peers]
+    fleet = [had(peer) or 0 for peer in node.peers if peer.role == "inference"]
+    fleet += [node.head or 0] * (node.role == "inference")
+    lagging = sum(version < (node.head or 0) for version in fleet)
+    newest = f"version {node.head}, the newest."
+    if not fleet:
+        text = f"No inference host is in touch. This node has {newest}"
+    elif len(fleet) == 1:
+        text = f"The one inference host {'lacks' if lagging else 'has'} {newest}"
+    elif lagging:
+        text = f"{lagging:,} of {len(fleet):,} inference hosts lack{'s' * (lagging == 1)} {newest}"
+    else:
+        text = f"All {len(fleet):,} inference hosts have {newest}"
+    if troubled := levels.count("trouble"):
+        who = "1 member needs" if troubled == 1 else f"{troubled:,} members need"
+        return Verdict("trouble", f"{text} {who} attention.")
+    return Verdict("behind" if lagging or not fleet else "ok", text)

@@ -1,0 +1,1 @@
+"""The loop that brings a node's weights to the newest version, and repairs them."""

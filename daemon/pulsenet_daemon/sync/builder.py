@@ -1,0 +1,167 @@
+"""Make a verified folder of a version, from whatever is at hand or can be fetched.
+
+A route that yields only some segments is no failure: the next is planned for the rest.
+"""
+
+import dataclasses
+import logging
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+import trio
+
+from pulsenet._checkpoint.draft import Draft
+from pulsenet._checkpoint.folder import Folder
+from pulsenet._checkpoint.seed import Seed
+from pulsenet._errors import PulsenetError
+from pulsenet._format.holdings import Part
+from pulsenet._format.merge import BASE_VERSION
+from pulsenet._format.record import Record
+from pulsenet._store.planner import Kind, Route, Start, plan
+from pulsenet._store.replica import Replica
+from pulsenet._store.retention.space import NoRoomError
+from pulsenet_daemon.sync.gatherer import Gatherer, Recipe, UnavailableError
+from pulsenet_daemon.sync.journal import Stopwatch
+from pulsenet_daemon.sync.merge_estimate import RECORDS_SAMPLED, hope
+from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.tasks import Activity, explained
+from pulsenet_daemon.transfer.downloads import Downloads
+
+log = logging.getLogger("pulsenet.node")
+
+Failed = set[Start | Part]
+
+
+class Builder:
+    def __init__(
+        self,
+        replica: Replica,
+        gatherer: Gatherer,
+        downloads: Downloads,
+        wishing: Wishing,
+        activity: Activity,
+        seed: Path | None,
+    ) -> None:
+        self._replica, self._chain = replica, replica.store.chain
+        self._gatherer, self._downloads, self._wishing = gatherer, downloads, wishing
+        self._activity, self._unread_seed = activity, seed
+        self._no_room: NoRoomError | None = None
+
+    async def newest(self, lowest: int, stopwatch: Stopwatch) -> tuple[Record, Folder] | None:
+        """The newest version that can be made, if that is `lowest` or later."""
+        await self._read_seed()
+        failed: Failed = set()
+        may_wish, self._no_room = True, None
+        while route := (  # A search from the head ends at a recovery, or at a lost record.
+            await self._plan(lowest, self._chain.head_version, failed)
+            or await self._plan(lowest, lowest, failed)
+        ):
+            if may_wish and await self._wish_to_better(route):
+                may_wish = False
+            elif folder := await self._follow(route, failed, stopwatch):
+                self._gatherer.seed = self._unread_seed = None
+                return route.target, folder
+        if self._no_room:
+            raise self._no_room
+        return None
+
+    async def exactly(self, version: int, stopwatch: Stopwatch) -> tuple[Record, Folder] | None:
+        failed: Failed = set()
+        route, self._no_room = await self._plan(version, version, failed), None
+        folder = route and await self._follow(route, failed, stopwatch)
+        if self._no_room and not folder:
+            raise self._no_room
+        return (route.target, folder) if route and folder else None
+
+    async def _read_seed(self) -> None:
+        if self._unread_seed and not self._replica.copy:
+            path, self._unread_seed = self._unread_seed, None
+            try:
+                with explained():
+                    work = partial(Seed, path)
+                    self._gatherer.seed = await self._activity.run("Reading the seed", work)
+            except PulsenetError as error:
+                log.warning("The seed is passed over: %s", error)
+
+    def _seed_version(self) -> int | None:
+        """A folder that is no version exactly is most likely the base, saved in another way."""
+        if not (seed := self._gatherer.seed):
+            return None
+        same = (each.version for each in self._chain.history() if each.state == seed.manifest.state)
+        return next(same, BASE_VERSION)
+
+    async def _wish_to_better(self, route: Route) -> bool:
+        """Say whether it has waited for a merged patch."""
+        copy = self._replica.copy
+        base = copy.record.version if copy else await trio.to_thread.run_sync(self._seed_version)
+        if not base or base >= route.target.version:
+            return False
+        steps = min(route.target.version - base, RECORDS_SAMPLED)
+        newest = list(islice(self._chain.history(route.target.version), steps))
+        if found := hope(base, newest, route.cost):
+            with self._activity.showing("Waiting for a merged patch") as on_progress:
+                on_progress(0, 0)
+                await self._wishing.wait_for(found)
+        return found is not None
+
+    async def _plan(
+        self, lowest: int, highest: int, failed: Failed, share: float = 1
+    ) -> Route | None:
+        supply = dataclasses.replace(self._gatherer.supply(), failed=frozenset(failed))
+        if copy := self._replica.copy:  # Even a damaged one has good segments.
+            own = msgspec.structs.replace(supply.own, copies=(copy.record.version,))
+            supply = dataclasses.replace(supply, own=own)
+
+        def search() -> Route | None:
+            # Until a neighbour says what it has, the newest version in reach is the untrained one.
+            seed = self._seed_version() if supply.neighbours else None
+            seeded = dataclasses.replace(supply, seed=seed)
+            return plan(self._chain.record, lowest, highest, seeded, share)
+
+        return await trio.to_thread.run_sync(search)
+
+    async def _follow(self, first: Route, failed: Failed, stopwatch: Stopwatch) -> Folder | None:
+        copies, target = self._replica.copies, first.target
+        route: Route | None = first
+        draft: Draft | None = None
+        try:
+            while route:
+                try:
+                    stopwatch.enter("fetch")
+                    recipe = await self._gatherer.gather(route, draft.missing if draft else None)
+                    stopwatch.enter("build")
+                    layout = recipe.replay.layout
+                    draft = draft or await trio.to_thread.run_sync(self._replica.draft, layout)
+                    await self._fill(draft, route, recipe)
+                    return await trio.to_thread.run_sync(copies.settle, draft, target)
+                except UnavailableError as unavailable:
+                    failed |= unavailable.items
+                except NoRoomError as no_room:  # A shorter route may fit, and make room for more.
+                    self._no_room = no_room
+                    failed.add(route.steps[-1] if route.steps else route.start)
+                share = _missing_share(draft) if draft else 1
+                route = await self._plan(target.version, target.version, failed, share)
+            return None
+        finally:
+            if draft:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(copies.abandon, draft)
+
+    async def _fill(self, draft: Draft, route: Route, recipe: Recipe) -> None:
+        activity = f"Building version {route.target.version}"
+        await self._activity.run(activity, partial(draft.fill, recipe.make))
+        if draft.missing:
+            if route.start.kind is Kind.OWN_COPY and self._replica.current:
+                self._replica.doubt()
+                await self._activity.run("Checking the weights", self._replica.inspect)
+            await self._downloads.take_stock()
+            raise UnavailableError([route.start])
+        if route.start.is_remote and (record := self._chain.record(route.start.version)):
+            keep = self._replica.store.keep_if_whole
+            await trio.to_thread.run_sync(keep, record, recipe.replay.start)
+
+
+def _missing_share(draft: Draft) -> float:
+    return sum(segment.size for segment in draft.missing) / draft.layout.dense_bytes

@@ -1,0 +1,1 @@
+"""What only the trainer's node does: it signs versions, invitations and merged patches."""

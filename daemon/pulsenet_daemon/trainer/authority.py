@@ -1,0 +1,88 @@
+"""Whether this trainer may sign the next version."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+from pulsenet._errors import PulsenetError
+from pulsenet._format.record import Signed
+from pulsenet._store import home
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.mesh.neighbours import Neighbours
+from pulsenet_daemon.settings import Settings
+from pulsenet_daemon.tasks import Changes
+from pulsenet_daemon.trainer import keyfile, numbers
+
+
+class Authority:
+    def __init__(self, settings: Settings, replica: Replica, neighbours: Neighbours) -> None:
+        data_dir, key_file = settings.data_dir, settings.key_file
+        self._noted = keyfile.read_members(key_file).highest if key_file else 0
+        self._data_dir, self._replica, self._chain = data_dir, replica, replica.store.chain
+        self._neighbours = neighbours
+        self.is_unrecovered = home.is_unrecovered(data_dir)
+        self._is_recovering = False  # The next record is to be a recovery.
+        self.is_starting = True  # It has yet to ask the members.
+        self.handed_over, self.handovers = 0, Changes()  # The last version tried beside the key.
+
+    @property
+    def objection(self) -> str | None:
+        heard = (each.head for each in self._neighbours.linked() if not each.conflict)
+        known = numbers.Knowledge(
+            head=self._chain.head_version,
+            taken=self._taken,
+            heard=max([self._noted, *heard]),
+            is_unrecovered=self.is_unrecovered,
+        )
+        return None if self._is_recovering else numbers.objection(known)
+
+    @property
+    def should_recover(self) -> bool:
+        is_forked = any(each.is_forked for each in self._neighbours.linked())
+        return bool(self.objection) or (is_forked and not self._is_recovering)
+
+    @property
+    def highest(self) -> int:
+        """That this folder or the file beside the key shows to be used."""
+        return max(self._taken, self._noted)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether nothing has ever been published on the channel."""
+        return not (self._taken or self.objection or self._is_recovering)
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Make the next record a recovery, inside the block or after it, unless the block fails."""
+        self._is_recovering = True
+        try:
+            yield
+        except BaseException:
+            self._is_recovering = False
+            raise
+
+    async def before_learning(self, signed: Signed) -> None:
+        """A later record than any here shows that there may be later ones still."""
+        if signed.version > self._taken and not self.is_unrecovered:
+            await trio.to_thread.run_sync(home.mark_unrecovered, self._data_dir)
+            self.is_unrecovered = True
+
+    def check(self) -> None:
+        if objection := self.objection:
+            raise PulsenetError(objection)
+
+    def recovery_version(self) -> int | None:
+        """None for an ordinary next version."""
+        highest = max([self.highest, *(each.head for each in self._neighbours.linked())])
+        return numbers.version_after(highest, time.time()) if self._is_recovering else None
+
+    async def note_signed(self, signed: Signed) -> None:
+        if signed.record.is_recovery:
+            self._is_recovering = self.is_unrecovered = False
+            await trio.to_thread.run_sync(home.mark_recovered, self._data_dir)
+
+    @property
+    def _taken(self) -> int:
+        return max(self._chain.highest, self._replica.position)

@@ -1,0 +1,53 @@
+"""Let hosts in, and shut them out."""
+
+import logging
+import secrets
+import time
+
+from pulsenet._errors import PulsenetError, UsageError
+from pulsenet._format import control, invitation
+from pulsenet._format.ticket import Ticket, encode_ticket
+from pulsenet._store import invitations
+from pulsenet._wording import listed
+from pulsenet_daemon.mesh.addresses import for_ticket
+from pulsenet_daemon.node import Node
+
+log = logging.getLogger("pulsenet.network")
+
+
+def invite(node: Node, secret: bytes, request: control.Invite) -> control.Invited:
+    name = f"guest-{secrets.token_hex(3)}" if request.name is None else request.name
+    _check_is_guest(name)
+    expires = request.seconds and round(time.time()) + request.seconds
+    generation = node.standing.revocations.next_generation(name)
+    membership = invitation.invite(secret, name, expires, generation)
+    invitations.note_invited(node.settings.data_dir, name)
+    met = [entry for entry in node.book if entry.is_pinned or entry.id in node.neighbours]
+    # One that this node dials matters most, since this node may take no dial itself.
+    met.sort(key=lambda entry: (not entry.is_pinned, not entry.reached, -entry.promise()))
+    ticket = Ticket(membership, for_ticket(node.transport.addresses, (e.addresses for e in met)))
+    return control.Invited(name, encode_ticket(ticket), expires, ticket.addresses)
+
+
+async def revoke(node: Node, secret: bytes, name: str) -> control.Revoked:
+    _check_is_guest(name)
+    peers = node.fleet.statuses()
+    known = invitations.invited_names(node.settings.data_dir) | {peer.invitation for peer in peers}
+    if name not in known:
+        if used := {peer.invitation for peer in peers if name in (peer.name, peer.id)}:
+            hint = (
+                f"That is a host, which holds {listed(used)}. Revoking that shuts out all who do."
+            )
+        else:
+            hint = f"These were made: {listed(known)}." if known else "None has been made."
+        raise PulsenetError(f"No invitation is named {name!r}. {hint}")
+    revocation = invitation.Revocation(name, node.standing.revocations.next_generation(name))
+    await node.standing.revoke([invitation.sign_revocation(secret, revocation)])
+    log.info("The invitation %s is revoked.", name)
+    return control.Revoked([peer.name for peer in peers if peer.invitation == name])
+
+
+def _check_is_guest(name: str) -> None:
+    invitation.check_name(name)
+    if name == invitation.TRAINER:
+        raise UsageError(f"The trainer's own invitation is named {name!r}. Choose another name.")

@@ -1,0 +1,146 @@
+"""The trainer's side of wishes: it makes and signs one merged patch at a time."""
+
+import logging
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from pulsenet._checkpoint.seed import Seed
+from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format.layout import Layout, Segment
+from pulsenet._format.merge import BASE_VERSION, Merge, sign_merge
+from pulsenet._format.wire import Wish
+from pulsenet._os.pool import OnProgress
+from pulsenet._patch.diff import write_patch
+from pulsenet._patch.replay import Replay
+from pulsenet._store.replica import Copy, Replica
+from pulsenet._store.retention.anchors import ANCHORS_KEPT
+from pulsenet._store.store import Store
+from pulsenet_daemon.sync.merge_estimate import granted
+from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.tasks import Activity, Changes, explained
+
+log = logging.getLogger("pulsenet.node")
+
+
+async def grant(
+    wishing: Wishing, replica: Replica, secret: bytes, first_model: Path | None, changes: Changes
+) -> None:
+    warned = None
+    while True:
+        changed, copy = changes.upcoming, replica.current
+        wishes = wishing.unheld(_standing_wishes(replica))
+        wishing.refused.intersection_update(wishes)
+        due = (wish for wish in wishes if copy and wish.base < wish.least <= copy.record.version)
+        if not copy or not (wish := next((w for w in due if w not in wishing.refused), None)):
+            await changed.wait()
+            continue
+        began = time.monotonic()
+        fault = await _merge(replica, secret, wish.base, copy, first_model)
+        if fault and fault != warned:
+            log.warning("%s", warned := fault)
+        if not granted(wish, replica.holdings.merged):
+            wishing.refused.add(wish)
+        changes.notify()
+        await trio.sleep(time.monotonic() - began)  # Publishing needs the cores more.
+
+
+def _standing_wishes(replica: Replica) -> list[Wish]:
+    """Once the first anchor is no longer offered, a seeded host needs a patch from it."""
+    oldest = min(replica.holdings.anchors[-ANCHORS_KEPT:], default=BASE_VERSION)
+    return [Wish(BASE_VERSION, oldest)] if oldest > BASE_VERSION else []
+
+
+async def _merge(
+    replica: Replica, secret: bytes, base: int, copy: Copy, first_model: Path | None
+) -> str | None:
+    """Say why not, if it cannot."""
+    try:
+        with explained():
+            work = partial(merge, replica, secret, base, copy, first_model=first_model)
+            await Activity().run("Merging", work)
+        log.info("Versions %d to %d are merged into one patch.", base, copy.record.version)
+    except PulsenetError as error:
+        loss = " So --seed saves a new host little." if base == BASE_VERSION else ""
+        return f"No merged patch from version {base} can be made. {error}{loss}"
+    return None
+
+
+@dataclass(frozen=True)
+class _Unhashed:
+    """A base whose manifest is gone. Finding its hashes would take a second replay."""
+
+    state: bytes
+    layout: Layout
+
+    def hash_of(self, segment: Segment) -> None:
+        return None
+
+    def find(self, segment_hash: bytes) -> None:
+        return None
+
+
+def merge(
+    replica: Replica,
+    secret: bytes,
+    base: int,
+    copy: Copy,
+    on_progress: OnProgress,
+    first_model: Path | None = None,
+) -> None:
+    """Raises `BadDataError` or `OSError` if what it needs is damaged, or is collected meanwhile.
+
+    It may run beside a publish, since the files of a copy are not reused while they are open.
+    `first_model` is a folder that stands in for the anchor of version 1, if that is gone.
+    """
+    store, record = replica.store, copy.record
+    if first_model and base == BASE_VERSION and base not in store.whole_anchors():
+        replay = _from_folder(store, first_model, on_progress)
+    else:
+        replay = _rebuild(store, base)
+    start = replay.start if base == BASE_VERSION else None
+    with open_all(copy.folder.files) as descriptors, store.merges.blobs.temporary() as path:
+        made = write_patch(
+            start or _Unhashed(replay.state, replay.layout),
+            replay.make,
+            Source(descriptors),
+            path,
+            on_progress,
+            enclosed=start,
+        )
+        if made.manifest.state != record.state:
+            raise BadDataError(f"The copy of version {record.version} is damaged.")
+        if replica.room(record.dense_bytes).within_limit < 0:
+            raise PulsenetError("It does not fit in the disk limit. Raise --max-disk.")
+        statement = Merge(
+            base=base,
+            base_state=replay.state,
+            version=record.version,
+            state=record.state,
+            patch=made.patch,
+        )
+        store.merges.expect(sign_merge(secret, statement))
+        store.merges.blobs.add(base, made.patch, path)
+    store.collect_merges(record.dense_bytes)
+
+
+def _from_folder(store: Store, path: Path, on_progress: OnProgress) -> Replay:
+    seed, record = Seed(path, on_progress), store.chain.record(BASE_VERSION)
+    if record and record.state != seed.manifest.state:
+        raise BadDataError(f"Version {BASE_VERSION} is no longer kept, and --base is not it.")
+    return Replay(seed.manifest, lambda s, into: seed.supply(seed.manifest.hash_of(s), into), [])
+
+
+def _rebuild(store: Store, version: int) -> Replay:
+    if version == BASE_VERSION and (manifest := store.anchor(version)):  # Its record may be gone.
+        return Replay(manifest, store.segment_reader(manifest), [])
+    route = store.route_to(version)
+    if route and (manifest := store.anchor(route.start.version)):
+        patches = [patch for step in route.steps if (patch := store.patch(step))]
+        if len(patches) == len(route.steps):
+            return Replay(manifest, store.segment_reader(manifest), patches)
+    raise BadDataError(f"Version {version} is no longer kept.")

@@ -1,0 +1,1 @@
+"""`serve --watch`: publish the checkpoints that a trainer leaves in a folder."""

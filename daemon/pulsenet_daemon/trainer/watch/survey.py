@@ -1,0 +1,177 @@
+"""Look at the checkpoints in a watched folder, and open one as it was seen. They are only read."""
+
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pulsenet._checkpoint.pickles import INDEX, converted
+from pulsenet._checkpoint.selection import (
+    choose,
+    is_companion,
+    is_weights,
+    select,
+    series_of,
+    way_to_weights,
+)
+from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._errors import PulsenetError, UsageError
+from pulsenet._format import limits
+from pulsenet._format.record import check_step
+from pulsenet._os import files, open_files
+from pulsenet._os.pool import OnProgress
+from pulsenet._views.cast.source import source_of
+from pulsenet_daemon.trainer.watch.readiness import Sighting
+
+_NUMBERED = re.compile(r"(checkpoint|(global[-_]?)?step)[-_]?(?P<step>[0-9]{1,18})")
+_TRAINER_STATE = "trainer_state.json"
+_MARKERS = _TRAINER_STATE, "STABLE"
+_VERL_ACTOR, _VERL_MODEL = "actor", "huggingface"
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    saved: int
+    touched: int  # Also moves with a `chmod`, and no copy can set it.
+
+
+class Look(NamedTuple):
+    path: Path
+    sighting: Sighting
+    stamps: dict[str, Stamp]
+
+
+def survey(folder: Path) -> list[Look]:
+    """The numbered folders inside, or for want of any the folder itself."""
+    try:
+        found = [(path, _NUMBERED.fullmatch(path.name)) for path in folder.iterdir()]
+    except FileNotFoundError:
+        return []
+    numbered = [(path, int(name["step"])) for path, name in found if name and path.is_dir()]
+    looks = [_look(*each) for each in numbered] or [_look(folder, None)]
+    return [*filter(None, looks)]
+
+
+def open_seen(
+    look: Look,
+    companions: Mapping[str, int],
+    dtype: str | None,
+    held: ExitStack,
+    on_progress: OnProgress,
+) -> Source:
+    """Once it is open, the checkpoint may be rotated away."""
+    descriptors = held.enter_context(open_all(select(look.path).files))
+    if descriptors.keys() != look.sighting.names:
+        raise _still_written(look.path.name)
+    if not look.sighting.is_sealed:
+        _check_closed(look.path, descriptors)
+    usable = held.enter_context(converted(descriptors, on_progress))
+    source = source_of({**companions, **usable}, dtype)
+    for name, descriptor in descriptors.items():  # From here on, the source notices any change.
+        if _stamp(os.fstat(descriptor))[:3] != look.stamps[name][:3]:
+            raise _still_written(name)
+    return source
+
+
+def step_of(look: Look) -> int | None:
+    sighting, state = look.sighting, look.stamps.get(_TRAINER_STATE)
+    if sighting.step is None and state and state.saved >= sighting.saved:
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError, UsageError):
+            text = files.read_file(look.path / _TRAINER_STATE, limits.HEADER_BYTES)
+            return check_step(json.loads(text)["global_step"])
+    return sighting.step
+
+
+def _look(path: Path, step: int | None) -> Look | None:
+    """None if it is empty or gone."""
+    names: list[str] = []
+    try:
+        saved = path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+    try:
+        if (path / _VERL_ACTOR / _VERL_MODEL).is_dir():
+            path = path / _VERL_ACTOR / _VERL_MODEL
+        chosen, left_out = choose(path, whole=False, pickled=True)
+        if not chosen and not left_out:
+            return None
+        if step is None and not any(map(is_weights, chosen)) and not way_to_weights(path, left_out):
+            return None  # A run writes logs long before its first checkpoint.
+        # A folder that is written over may also hold logs, which never rest.
+        others = [name for name in left_out if step is not None or name.endswith((".pt", ".bin"))]
+        stamps = dict(_stamps(path, [*chosen, *_MARKERS, *others]))
+        names = [name for name in chosen if name in stamps]
+    except FileNotFoundError:
+        return None
+    except (OSError, PulsenetError):  # Opening it says what is wrong.
+        stamps = {}
+    return Look(path, _sighting(step, sorted(names), stamps, saved), stamps)
+
+
+def _sighting(
+    step: int | None, names: list[str], stamps: Mapping[str, Stamp], folder: int
+) -> Sighting:
+    weights = [name for name in names if is_weights(name)]
+    series = next(filter(None, map(series_of, weights)), None)
+    indexes = [name for name in names if name.endswith(INDEX) and not is_companion(name)]
+    markers = [stamps[name] for name in _MARKERS if name in stamps]
+    marker = max(markers, key=lambda stamp: stamp.saved, default=None)
+    return Sighting(
+        step=step,
+        names=frozenset(names),
+        weights=tuple(stamps[name].saved for name in weights),
+        shards=tuple(
+            stamps[name].saved for name in weights if series and series_of(name) == series
+        ),
+        index=max((stamps[name].saved for name in indexes), default=None),
+        marker=marker.saved if marker else None,
+        is_sealed=marker is not None
+        and all(
+            stamps[name].saved <= marker.saved and stamps[name].touched <= marker.touched
+            for name in names
+        ),
+        otherwise=0 if weights else max((each.saved for each in stamps.values()), default=folder),
+    )
+
+
+def _stamps(folder: Path, names: list[str]) -> Iterator[tuple[str, Stamp]]:
+    for name in names:
+        with suppress(FileNotFoundError):
+            yield name, _stamp((folder / name).stat())
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _check_closed(folder: Path, descriptors: Mapping[str, int]) -> None:
+    """A writer may pause with a file at its full size, or in the middle of a config."""
+    shows_writers = open_files.sees_all_readers(folder)
+    for name, descriptor in descriptors.items():
+        if shows_writers and _has_writer(descriptor):
+            raise _still_written(name)
+        if name.endswith(".json") and (size := os.fstat(descriptor).st_size) < limits.HEADER_BYTES:
+            try:
+                json.loads(files.read_at(descriptor, 0, size))
+            except (ValueError, RecursionError) as error:
+                raise PulsenetError(
+                    f"{name} is not valid JSON. Wait until it is written in full, or save it again."
+                ) from error
+
+
+def _has_writer(descriptor: int) -> bool:
+    """The kernel tells only the file's owner."""
+    try:
+        open_files.probe_lease(descriptor, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _still_written(name: str) -> PulsenetError:
+    return PulsenetError(f"{name} is still being written. It is taken once that has ended.")

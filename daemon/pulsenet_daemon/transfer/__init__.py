@@ -1,0 +1,1 @@
+"""Downloads and uploads between neighbours, piece by piece."""

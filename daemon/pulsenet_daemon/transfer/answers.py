@@ -1,0 +1,84 @@
+"""Find what a neighbour asks for. Nothing is sent that has not just been checked."""
+
+from pulsenet import _codec
+from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format import messages, wire
+from pulsenet._format.hashing import nth_hash
+from pulsenet._format.holdings import SEGMENTS, Part
+from pulsenet._format.manifest import Manifest
+from pulsenet._format.wire import NOT_HELD
+from pulsenet._os.blobfile import BlobFile
+from pulsenet._os.pool import scratch
+from pulsenet._store.replica import Replica
+
+Named = wire.GetRecords | wire.GetMerge | wire.GetChunkList | wire.GetChunk | wire.GetSegment
+
+
+class Answers:
+    """Its calls block, and are safe in any thread."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._store = replica, replica.store
+        self._last_manifest: Manifest | None = None
+
+    def named(self, request: Named) -> bytes:
+        try:
+            return self._find(request) or NOT_HELD
+        except (PulsenetError, OSError):
+            return NOT_HELD
+
+    def numbered(self, part: Part, root: bytes, piece: int) -> bytes:
+        """A piece that this node chose, after its number."""
+        if part.kind != SEGMENTS:
+            found = self.named(wire.GetChunk(part, root, piece))
+        elif manifest := self._manifest(part.version, root):
+            found = self.named(wire.GetSegment(nth_hash(manifest.hashes, piece)))
+        else:
+            found = NOT_HELD
+        return found and piece.to_bytes(wire.PIECE_NUMBER_BYTES) + found
+
+    def _find(self, request: Named) -> bytes | None:
+        store = self._store
+        match request:
+            case wire.GetRecords(first, last):
+                versions = range(first, last + 1)[: wire.RECORDS_PER_REPLY]
+                held = filter(None, map(store.chain.get, versions))
+                return messages.encode(wire.Records(tuple(signed.encoded for signed in held)))
+            case wire.GetMerge(base):
+                signed = store.merges.get(base)
+                return signed.encoded if signed else None
+            case wire.GetChunkList(part, root):
+                return store.read_blob(part, root, lambda file: file.hashes)
+            case wire.GetChunk(part, root, chunk):
+                return store.read_blob(part, root, lambda file: _chunk(file, chunk))
+            case wire.GetSegment(segment_hash):
+                return store.segments.packed(segment_hash) or self._pack(segment_hash)
+
+    def _manifest(self, version: int, state: bytes) -> Manifest | None:
+        manifest = self._last_manifest
+        if not manifest or manifest.state != state:
+            try:
+                record = self._store.chain.record(version)
+                self._last_manifest = manifest = self._store.manifest(record) if record else None
+            except (PulsenetError, OSError):
+                return None
+        return manifest if manifest and manifest.state == state else None
+
+    def _pack(self, segment_hash: bytes) -> bytes | None:
+        copy = next(
+            (c for c in self._replica.sources if c.folder.manifest.find(segment_hash)), None
+        )
+        if not copy or not (segment := copy.folder.manifest.find(segment_hash)):
+            return None
+        plain = scratch(segment.size)
+        try:
+            copy.folder.read_checked(segment, plain)
+        except BadDataError:
+            if not copy.damaged_files:
+                self._replica.doubt(copy)
+            return None
+        return _codec.pack(plain, segment.dtype)
+
+
+def _chunk(file: BlobFile, chunk: int) -> bytes:
+    return file.read_chunk(chunk) if chunk < file.blob.chunks else NOT_HELD

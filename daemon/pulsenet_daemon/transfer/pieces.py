@@ -1,0 +1,61 @@
+"""One download: its pieces, and who has been asked for which. Sets of pieces are bitsets."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import trio
+
+from pulsenet._format.bitsets import bits_of
+from pulsenet._format.holdings import Part
+from pulsenet._format.wire import Request
+from pulsenet_daemon.mesh.neighbours import Neighbour
+
+
+@dataclass(eq=False)
+class Transfer:
+    part: Part
+    root: bytes
+    sizes: Mapping[int, int]  # Of each piece to get: the most that a reply may have.
+    request: Callable[[int], Request]
+    take: Callable[[int, bytes], object]  # Checks and stores a piece, or raises `BadDataError`.
+    have: int = 0
+    is_prelude: bool = False  # A chunk list, which all have who have begun the part.
+
+    asked: defaultdict[Neighbour, int] = field(default_factory=lambda: defaultdict(int))
+    refused: defaultdict[Neighbour, int] = field(default_factory=lambda: defaultdict(int))
+    unnamed: int = 0  # Requests under way for which the trainer chooses the piece.
+    is_all_sent: bool = False  # The trainer has sent each piece to somebody.
+    done_bytes: int = 0
+    error: OSError | None = None
+    is_over: bool = False
+
+    def __post_init__(self) -> None:
+        self.spares_trainer = self.spares_site = not self.is_prelude
+        self.wanted = bits_of(self.sizes)
+        self.largest = max(self.sizes.values(), default=0)
+        self.mean = sum(self.sizes.values()) // max(len(self.sizes), 1)
+        self._begun_at = trio.current_time()
+        self.stirred_at = self._begun_at  # When a piece was last asked for, or came.
+        self.rate = 0.0  # Bytes a second, up to the last piece.
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.unnamed > 0 or any(asked & self.wanted for asked in self.asked.values())
+
+    def offer_of(self, neighbour: Neighbour) -> int:
+        pieces = neighbour.pieces(self.part)
+        if neighbour.holdings.has(self.part) or (self.is_prelude and pieces is not None):
+            pieces = self.wanted
+        return (pieces or 0) & self.wanted & ~self.refused[neighbour]
+
+    def wants(self, piece: int) -> bool:
+        return not self.is_over and bool(self.wanted >> piece & 1)
+
+    def note_taken(self, piece: int) -> None:
+        if self.wants(piece):
+            self.wanted &= ~(1 << piece)
+            self.have |= 1 << piece
+            self.done_bytes += self.sizes[piece]
+            self.stirred_at = trio.current_time()
+            self.rate = self.done_bytes / max(self.stirred_at - self._begun_at, 1e-6)

@@ -1,0 +1,181 @@
+"""Get a download's pieces from all neighbours at once, and tell them of each that comes."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import trio
+
+from pulsenet._format.bitsets import numbers_in
+from pulsenet._format.wire import PIECES_PER_MESSAGE, Have
+from pulsenet_daemon.mesh.feeds import Feed, batches
+from pulsenet_daemon.mesh.neighbours import PATIENCE_SECONDS, Neighbour, Neighbours
+from pulsenet_daemon.mesh.tree import Tree
+from pulsenet_daemon.tasks import Changes
+from pulsenet_daemon.transfer import picker
+from pulsenet_daemon.transfer.picker import Provider
+from pulsenet_daemon.transfer.pieces import Transfer
+from pulsenet_daemon.transfer.pipeline import Lane, Meter
+
+_MOST_BYTES = 64 << 20  # Under way from all neighbours together.
+_MOST_SHOWN = 16  # Ended downloads stay a while, since their last pieces are still news.
+_GLANCE_SECONDS = 0.25
+_PIECES_PER_HAVE = 4
+_PAUSES = 0.005, 0.5  # The bounds of the mean, in seconds.
+_UNHELPED_SECONDS = 1  # How long to spare a link when no neighbour is even downloading the part.
+
+
+class Fetcher:
+    def __init__(self, neighbours: Neighbours, tree: Tree, changes: Changes) -> None:
+        self._neighbours, self._tree = neighbours, tree
+        self.changes = changes.branch()  # In what can be asked for.
+        self.news = Changes()  # In what there is to tell.
+        self._lanes: dict[Neighbour, dict[bool, Lane]] = {}  # By whether they are for bulk.
+        self._shown: deque[Transfer] = deque(maxlen=_MOST_SHOWN)
+
+    async def attend(self, neighbour: Neighbour) -> None:
+        lanes = {is_bulk: Lane(neighbour, self.changes) for is_bulk in (False, True)}
+        self._lanes[neighbour] = lanes
+        try:
+            async with trio.open_nursery() as nursery:
+                for lane in lanes.values():
+                    nursery.start_soon(lane.run)
+        finally:
+            for lane in self._lanes.pop(neighbour).values():
+                lane.give_up()
+
+    async def get(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
+        """Ends when it is whole, or when nobody has the rest and nobody seems about to."""
+        if not transfer.is_prelude:
+            ended = (each for each in self._shown if each.is_over)
+            if len(self._shown) == _MOST_SHOWN and (oldest := next(ended, None)):
+                self._shown.remove(oldest)
+            self._shown.append(transfer)
+            self.news.notify()
+        try:
+            await self._drive(transfer, on_progress)
+        finally:
+            transfer.is_over = True
+            self.news.notify()
+
+    def feed(self, neighbour: Neighbour) -> Feed:
+        """All hear that a download has begun. Of each piece, only those who might ask for it."""
+        told: dict[Transfer, int] = {}
+        while True:
+            told = {each: pieces for each, pieces in told.items() if each in self._shown}
+            news: list[Have] = []
+            for transfer in () if neighbour.is_trainer else self._shown:
+                theirs, is_new = neighbour.pieces(transfer.part), transfer not in told
+                if (is_new and transfer.is_over) or neighbour.holdings.has(transfer.part):
+                    continue
+                may_ask = theirs is not None and (neighbour.is_near or neighbour.is_gateway)
+                untold = transfer.have & ~((theirs or 0) | told.get(transfer, 0)) if may_ask else 0
+                told[transfer] = told.get(transfer, 0) | untold
+                if untold or is_new:
+                    lists = batches(numbers_in(untold), PIECES_PER_MESSAGE) or [()]
+                    news += (Have(transfer.part, pieces) for pieces in lists)
+            yield news
+
+    def pause(self) -> float:
+        """Before telling a neighbour more. So each piece is news to only a few at first, who get
+        it at full speed and pass it on, and one message names several.
+        """
+        least, most = _PAUSES
+        newest = self._shown[-1] if self._shown else None
+        gap = newest.mean / newest.rate if newest and newest.rate else 0
+        return random.uniform(0, 2) * min(max(_PIECES_PER_HAVE * gap, least), most)
+
+    async def _drive(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
+        was_offered, had = False, transfer.have
+        while transfer.wanted:
+            changed = self.changes.upcoming
+            if transfer.error:
+                raise transfer.error
+            if had != transfer.have:
+                had = transfer.have
+                self.news.notify()
+            providers = self._providers(transfer)
+            self._ask(transfer, providers)
+            if transfer.is_awaited:
+                on_progress()
+
+            if providers and not was_offered:
+                transfer.stirred_at = trio.current_time()
+            was_offered = bool(providers)
+            quiet = trio.current_time() - transfer.stirred_at
+            is_helped = any(each.is_fetching(transfer.part) for each in self._neighbours)
+            patience = picker.patience(transfer.largest, transfer.rate)
+            if providers:
+                self._ease(
+                    transfer, providers, quiet / (patience if is_helped else _UNHELPED_SECONDS)
+                )
+            elif not transfer.is_awaited and (not is_helped or quiet > patience + PATIENCE_SECONDS):
+                return
+            with trio.move_on_after(_GLANCE_SECONDS):
+                await changed.wait()
+
+    def _ease(self, transfer: Transfer, lanes: Iterable[Lane], patiences: float) -> None:
+        """Give up one thrift after another, the longer that nothing happens."""
+        transfer.spares_trainer &= patiences < 1
+        transfer.spares_site &= patiences < 2  # Its gateway must have had time to ease first.
+        if patiences > 3 and not transfer.is_awaited:
+            for lane in lanes:  # Stale speeds can have each neighbour defer to another.
+                lane.meter = Meter()
+
+    def _providers(self, transfer: Transfer) -> dict[Lane, Provider]:
+        neighbours = [
+            each for each in self._neighbours if each in self._lanes and not each.conflict
+        ]
+        is_gateway = self._tree.is_gateway
+        # Pieces that the trainer gave to others come back only through a neighbour that is not
+        # itself fed by this node.
+        has_other_ways = any(
+            not (each.is_trainer or each.is_child or (is_gateway and each.is_near))
+            for each in neighbours
+        )
+        providers = {}
+        for neighbour in neighbours:
+            if offer := transfer.offer_of(neighbour):
+                lane = self._lanes[neighbour][transfer.part.is_bulk and not transfer.is_prelude]
+                is_spared = neighbour.is_trainer and has_other_ways and transfer.spares_trainer
+                reply_bytes, reply_seconds = lane.slowest_reply()
+                providers[lane] = Provider(
+                    offer=offer,
+                    asked=transfer.asked[neighbour],
+                    is_near=neighbour.is_near,
+                    is_trainer=neighbour.is_trainer,
+                    is_spared=is_spared or self._is_left_to_gateway(neighbour, transfer),
+                    rate=lane.meter.rate,
+                    reply_bytes=reply_bytes,
+                    reply_seconds=reply_seconds,
+                )
+        awake = {lane: each for lane, each in providers.items() if not lane.neighbour.seems_frozen}
+        return awake or providers
+
+    def _is_left_to_gateway(self, neighbour: Neighbour, transfer: Transfer) -> bool:
+        """One host fetches from afar for a whole site."""
+        return transfer.spares_site and not (neighbour.is_near or self._tree.is_gateway)
+
+    def _ask(self, transfer: Transfer, providers: dict[Lane, Provider]) -> None:
+        everyone = providers.values()
+        room = _MOST_BYTES - sum(
+            x.bytes_due for each in self._lanes.values() for x in each.values()
+        )
+        room += 0 if transfer.part.is_bulk else _MOST_BYTES // 4  # Bulk cannot crowd a patch out.
+        for lane in sorted(providers, key=lambda lane: (lane.bytes_due, -(lane.meter.rate or 0))):
+            if not lane.has_room:
+                continue
+            provider = providers[lane]
+            pieces = picker.askable(provider, everyone)
+            while pieces and lane.has_room and room > 0:
+                piece = picker.rarest(pieces, everyone)
+                lane.ask(transfer, piece)
+                provider.asked |= 1 << piece
+                pieces &= ~(1 << piece)
+                room -= transfer.sizes[piece]
+            may_choose = provider.is_trainer and provider.is_spared and not transfer.is_all_sent
+            if may_choose and not self._is_left_to_gateway(lane.neighbour, transfer):
+                among = picker.unspread(provider, everyone)
+                while transfer.unnamed < among.bit_count() and lane.has_room and room > 0:
+                    lane.ask_for_unsent(transfer, among)
+                    room -= transfer.mean

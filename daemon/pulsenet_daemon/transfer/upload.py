@@ -1,0 +1,125 @@
+"""Answer neighbours' requests in turn, and hand out the pieces that nobody has first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import trio
+
+from pulsenet._errors import PulsenetError
+from pulsenet._format import limits, messages, wire
+from pulsenet._format.bitsets import lowest
+from pulsenet._format.holdings import MANIFEST, PATCH, SEGMENTS, Part
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.mesh.neighbours import Neighbour
+from pulsenet_daemon.p2p.transport import LinkError, Pace, Stream
+from pulsenet_daemon.transfer.answers import Answers
+from pulsenet_daemon.transfer.uplink import Uplink
+
+_THREADS = 4  # For bulk, and as many for the rest.
+_DEMAND_SECONDS = 60  # After a reply, in which its reader is expected back for more.
+_SENT_SECONDS = 30  # Whoever got a piece longer ago may be gone.
+_MOST_PARTS = 64
+
+Turns = defaultdict[bool, trio.StrictFIFOLock]  # One neighbour's, by whether they are for bulk.
+
+
+class Sent:
+    """The pieces that have lately been handed out."""
+
+    def __init__(self) -> None:
+        self._parts: dict[tuple[Part, bool], tuple[int, float]] = {}  # Oldest first.
+
+    def claim(self, request: wire.GetUnsent, is_near: bool) -> int | None:
+        """The node's own site gets a copy of its own, rather than wait for one from afar."""
+        key, now = (request.part, is_near), trio.current_time()
+        sent, when = self._parts.get(key, (0, now))
+        sent = sent if now < when + _SENT_SECONDS else 0
+        if not (unsent := int.from_bytes(request.among, "little") << request.first & ~sent):
+            return None
+        self._parts.pop(key, None)
+        self._parts[key] = sent | 1 << lowest(unsent), now
+        if len(self._parts) > _MOST_PARTS:
+            del self._parts[next(iter(self._parts))]
+        return lowest(unsent)
+
+
+class Server:
+    def __init__(self, replica: Replica, max_upload: float | None) -> None:
+        self._answers, self._uplink, self._sent = Answers(replica), Uplink(max_upload), Sent()
+        self._threads = {is_bulk: trio.CapacityLimiter(_THREADS) for is_bulk in (False, True)}
+        self._replica = replica
+        self._demand: dict[Neighbour, tuple[int, float]] = {}  # A version, and until when.
+
+    async def serve(self, neighbour: Neighbour, stream: Stream, turns: Turns) -> None:
+        """However many streams a neighbour opens, it has one reply of each kind at a time."""
+        with suppress(LinkError):  # A neighbour closes a stream to take back its requests.
+            while True:
+                request = _decoded(await stream.receive(limits.REQUEST_BYTES))
+                is_bulk = _is_bulk(request)
+                async with turns[is_bulk]:
+                    with self._in_demand(neighbour, _whole_version(request)):
+                        job = self._job(neighbour, request)
+                        reply = await trio.to_thread.run_sync(job, limiter=self._threads[is_bulk])
+                        await stream.send(reply, self._pace(request))
+
+    def review_demand(self) -> None:
+        """Tell the replica which anchors neighbours are still downloading."""
+        now = trio.current_time()
+        self._demand = {
+            neighbour: (version, until)
+            for neighbour, (version, until) in self._demand.items()
+            if until > now and max(neighbour.holdings.copies, default=0) < version
+        }
+        self._replica.in_demand = frozenset(version for version, _ in self._demand.values())
+
+    @contextmanager
+    def _in_demand(self, neighbour: Neighbour, version: int | None) -> Iterator[None]:
+        def note(seconds: float) -> None:
+            if version:
+                self._demand[neighbour] = version, trio.current_time() + seconds
+                self.review_demand()
+
+        note(math.inf)
+        try:
+            yield
+        finally:
+            note(_DEMAND_SECONDS)
+
+    def _pace(self, request: wire.Request | None) -> Pace:
+        if _is_bulk(request) or (isinstance(request, wire.GetChunk) and request.can_wait):
+            return self._uplink.give_way
+        is_patch = (
+            isinstance(request, wire.GetChunk | wire.GetUnsent) and request.part.kind == PATCH
+        )
+        return self._uplink.hurry if is_patch else self._uplink.share
+
+    def _job(self, neighbour: Neighbour, request: wire.Request | None) -> Callable[[], bytes]:
+        if isinstance(request, wire.GetUnsent):
+            if (piece := self._sent.claim(request, neighbour.is_near)) is not None:
+                return partial(self._answers.numbered, request.part, request.root, piece)
+        elif request:
+            return partial(self._answers.named, request)
+        return lambda: wire.NOT_HELD
+
+
+def _is_bulk(request: wire.Request | None) -> bool:
+    if isinstance(request, wire.GetChunk | wire.GetUnsent):
+        return request.part.is_bulk
+    return isinstance(request, wire.GetSegment)
+
+
+def _whole_version(request: wire.Request | None) -> int | None:
+    if isinstance(request, wire.GetChunk | wire.GetUnsent):
+        return request.part.version if request.part.kind in (MANIFEST, SEGMENTS) else None
+    return request.version if isinstance(request, wire.GetSegment) else None
+
+
+def _decoded(encoded: bytes) -> wire.Request | None:
+    """A request that makes no sense here may be from a later release, so it is only declined."""
+    with suppress(PulsenetError):
+        request: wire.Request = messages.decode_any(encoded, wire.Request, "A request")
+        return request
+    return None

@@ -1,0 +1,96 @@
+"""Read a version's folder under a lease, checking every byte."""
+
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pulsenet._checkpoint import output
+from pulsenet._checkpoint.draft import Made
+from pulsenet._checkpoint.folder import Folder
+from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, STARTUP_SECONDS, Client
+from pulsenet._client.waits import Deadline, persist
+from pulsenet._errors import BadDataError, PulsenetError, UsageError
+from pulsenet._format import control
+from pulsenet._format.manifest import decode_manifest
+from pulsenet._format.record import Record, check_version
+from pulsenet._os import lease
+
+_TRIES = 3
+
+
+class Held(NamedTuple):
+    record: Record
+    folder: Folder
+    lease: int  # The folder stays as it is until this descriptor is closed.
+
+
+def hold(
+    client: Client,
+    version: int | None,
+    deadline: Deadline,
+    patient: bool,
+    damaged: str | None = None,
+) -> Held:
+    """Unless `patient`, wait only while the node has the version on the way."""
+    version = None if version is None else check_version(version)
+
+    def ask(connection: socket.socket) -> Held | str:
+        request = control.Locate(version, deadline.left, patient, damaged)
+        located = client.ask(connection, request, control.Located, deadline.silence)
+        descriptor = lease.hold(Path(located.path))
+        if descriptor is None:
+            return located.path
+        return Held(
+            located.record,
+            Folder(Path(located.path), decode_manifest(located.manifest)),
+            descriptor,
+        )
+
+    for _ in range(_TRIES):
+        startup = STARTUP_SECONDS if patient else BRIEF_STARTUP_SECONDS
+        if isinstance(found := persist(client, deadline, ask, startup), Held):
+            return found
+        damaged = found
+    raise PulsenetError(
+        f"The node keeps its weights in {damaged}, which cannot be seen from here. "
+        "Mount the weights folder at the same path as the node has it."
+    )
+
+
+def read_version(
+    client: Client,
+    version: int | None,
+    timeout: float | None,
+    patient: bool,
+    read: Callable[[Folder], None],
+) -> Record:
+    """If `read` raises `BadDataError`, have the node repair the folder, and call it again."""
+    deadline, damaged = Deadline(timeout), None
+    for _ in range(_TRIES):
+        held = hold(client, version, deadline, patient, damaged)
+        try:
+            read(held.folder)
+            return held.record
+        except BadDataError:
+            damaged = str(held.folder.path)
+        finally:
+            os.close(held.lease)
+    raise PulsenetError(f"{damaged} is damaged again after each repair. Check the disk and memory.")
+
+
+def export(client: Client, path: Path, version: int | None, timeout: float | None) -> Record:
+    def write(folder: Folder) -> None:
+        if path.resolve().parent.is_relative_to(folder.path):
+            raise UsageError(f"{path} is inside the node's own copy. Name a place outside it.")
+        output.write_checkpoint(
+            path,
+            folder.manifest.layout,
+            folder.manifest.state,
+            lambda segment, buffer: Made(folder.read_checked(segment, buffer), patched=True),
+            lambda done, total: client.show_progress(control.Progress("Exporting", done, total)),
+        )
+
+    output.check_vacant(path)
+    return read_version(client, version, timeout, patient=timeout is not None, read=write)

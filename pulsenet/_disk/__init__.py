@@ -1,1 +1,0 @@
-"""Small tools over Linux files: exact reads, durable writes, blob files and leases."""

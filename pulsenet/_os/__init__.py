@@ -1,0 +1,1 @@
+"""Tools over Linux: exact reads, durable writes, leases and the thread pool."""

@@ -1,0 +1,45 @@
+"""Where a node's data folder and its local socket are."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pulsenet._os import files
+from pulsenet._os.config_file import configured_data_folder
+from pulsenet._wording import listed
+
+SOCKET = "node.sock"
+SERVICES = Path("/etc/pulsenet")  # Where deploy/systemd/install.sh puts each node's settings.
+
+
+def data_folder(given: str | os.PathLike[str] | None) -> Path:
+    if given is None:
+        given = os.environ.get("PULSENET_DATA_DIR") or configured_data_folder() or _default()
+    return files.given_path(given).resolve()
+
+
+def _default() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "pulsenet")
+
+
+def absence(data_dir: Path) -> str:
+    """That no node runs there, and the likeliest next step."""
+    services = [str(path) for path in SERVICES.glob("*.toml")]
+    if services and data_dir == files.given_path(_default()).resolve():
+        step = f"For a service, give its file as --config or PULSENET_CONFIG: {listed(services)}"
+    elif (data_dir / "store").is_dir():
+        step = "The one that ran there has stopped, or is still starting. Its log says which."
+    else:
+        step = (
+            "Start one with `pulsenet serve` or `pulsenet join`, "
+            "or name a running one with --data-dir or --config."
+        )
+    return f"No node is running in {data_dir}. {step}"
+
+
+@contextmanager
+def socket_address(data_dir: Path) -> Iterator[str]:
+    """A short name for the socket, however deep the folder: an address ends at 108 bytes."""
+    with files.opened(data_dir, os.O_PATH | os.O_DIRECTORY) as folder:
+        yield f"/proc/self/fd/{folder}/{SOCKET}"

@@ -1,0 +1,1 @@
+"""Changes between whole versions: make a patch, replay patches, and list a delta."""

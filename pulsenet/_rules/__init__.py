@@ -1,1 +1,0 @@
-"""What a node decides, as pure functions of what it knows."""

@@ -1,0 +1,74 @@
+"""Who has been invited, which the trainer knows, and who is revoked, which every node must."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from pulsenet._errors import BadDataError, NewerFormatError
+from pulsenet._format import limits
+from pulsenet._format.hashing import digest
+from pulsenet._format.invitation import Invitation, verify_revocation
+from pulsenet._os import files
+
+log = logging.getLogger("pulsenet.store")
+
+_INVITED = "invited"
+
+
+def note_invited(data_dir: Path, name: str) -> None:
+    with (data_dir / _INVITED).open("a", encoding="utf-8") as file:
+        file.write(f"\n{name}\n")  # The first break ends any line that a crash has torn.
+
+
+def invited_names(data_dir: Path) -> set[str]:
+    try:
+        text = (data_dir / _INVITED).read_text(encoding="utf-8", errors="replace")
+    except FileNotFoundError:
+        return set()
+    return set(text.split("\n")) - {""}
+
+
+class Revocations:
+    """A set that only grows. It counts in memory at once, whether or not the disk takes it."""
+
+    def __init__(self, data_dir: Path, channel: bytes) -> None:
+        self._folder, self._channel = data_dir / "revocations", channel
+        self._generations: dict[str, int] = {}
+        self.signed: dict[str, bytes] = {}  # By name. It is replaced, and never changed.
+        self.summary: bytes | None = None
+        self._folder.mkdir(exist_ok=True)
+        files.remove_temporaries(self._folder)
+        found = []
+        for path in self._folder.iterdir():
+            try:
+                encoded = files.read_file(path, limits.STATEMENT_BYTES)
+                verify_revocation(channel, encoded)
+                found.append(encoded)
+            except (BadDataError, NewerFormatError, IsADirectoryError):
+                log.warning("%s is damaged. A neighbour will send it again.", path)
+        self.add(found)
+
+    def ending(self, invitation: Invitation) -> bytes | None:
+        """The signed revocation that ends an invitation, if any does."""
+        is_ended = invitation.generation < self.next_generation(invitation.name)
+        return self.signed[invitation.name] if is_ended else None
+
+    def next_generation(self, name: str) -> int:
+        return self._generations.get(name, -1) + 1
+
+    def add(self, statements: Iterable[bytes]) -> list[str]:
+        """Give the names for which they are news, to `save`."""
+        news = {}
+        for revocation, encoded in [(verify_revocation(self._channel, s), s) for s in statements]:
+            if revocation.generation >= self.next_generation(revocation.name):
+                self._generations[revocation.name] = revocation.generation
+                news[revocation.name] = encoded
+        if news:
+            self.signed = self.signed | news
+            self.summary = digest(b"".join(sorted(self.signed.values())))
+        return list(news)
+
+    def save(self, names: Iterable[str]) -> None:
+        self._folder.mkdir(exist_ok=True)
+        for name in names:
+            files.write_file(self._folder / digest(name.encode()).hex(), self.signed[name])

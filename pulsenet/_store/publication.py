@@ -1,0 +1,199 @@
+"""Make a checkpoint the next version: store it, prove what is stored, and only then sign."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+from pulsenet._checkpoint.draft import Draft
+from pulsenet._checkpoint.source import Source, manifest_of
+from pulsenet._errors import PulsenetError
+from pulsenet._format.blob import Blob
+from pulsenet._format.budget import NO_BUDGET, Budget
+from pulsenet._format.layout import Layout, Segment
+from pulsenet._format.manifest import Manifest
+from pulsenet._format.patch import Patch
+from pulsenet._format.record import Record, Signed, sign_record
+from pulsenet._os.blobfile import BlobFile
+from pulsenet._os.pool import OnProgress
+from pulsenet._patch import nonfinite
+from pulsenet._patch.replay import Read, Replay
+from pulsenet._store.replica import Copy, Replica
+from pulsenet._store.retention import collector
+from pulsenet._store.retention.anchors import should_flag
+from pulsenet._store.retention.policy import packed_bytes
+from pulsenet._views.budget.view import Before, Residual, write_within
+from pulsenet._wording import listed
+
+
+class Offer(NamedTuple):
+    source: Source
+    step: int | None
+    labels: dict[str, str]
+    restores: Record | None = None
+    must_be_finite: bool = False
+    budget: Budget = NO_BUDGET
+
+
+class _Stored(NamedTuple):
+    manifest: Manifest
+    draft: Draft
+    patch: Blob | None
+    patch_bytes: int
+    changed: int
+    nonfinite: Counter[str]
+    residual: Residual = Residual()
+    checksums: Sequence[int] = ()
+
+
+def publish(
+    replica: Replica,
+    secret: bytes,
+    offer: Offer,
+    anchor_every: int | None,
+    on_progress: OnProgress,
+    recovery: int | None = None,
+) -> Signed:
+    """`recovery` is the version to take in place of the next, as the start of a new history.
+
+    Raises `BadDataError` if the base proves damaged. Nothing is signed then.
+    """
+    store, chain, base = replica.store, replica.store.chain, replica.current
+    parent, layout = None if recovery else chain.head, offer.source.layout
+    version = recovery or chain.head_version + 1
+    held = ExitStack()
+    try:
+        if base and parent and base.record.version == parent.version:
+            stored = _store_patch(replica, version, base, offer, held, on_progress)
+        else:
+            stored = _store_whole(replica, version, offer.source, held, on_progress)
+        _check(offer, stored)
+        is_unchanged = base is not None and base.record.state == stored.manifest.state
+        flagged = should_flag(chain.history(), stored.patch_bytes, layout.dense_bytes, anchor_every)
+        residual = Residual.of(offer.restores) if offer.restores else stored.residual
+        record = Record(
+            channel=chain.channel,
+            version=version,
+            parent=parent.id if parent else None,
+            time=max(time.time_ns() // 1_000_000, 0),
+            step=offer.step,
+            labels=offer.labels,
+            state=stored.manifest.state,
+            manifest=store.manifests.put(version, stored.manifest.encode()),
+            patch=stored.patch,
+            anchor=flagged or not stored.patch,
+            dense_bytes=layout.dense_bytes,
+            patch_bytes=stored.patch_bytes,
+            total=layout.weights,
+            changed=0 if is_unchanged else stored.changed,
+            exact=not residual.weights,
+            residual=residual.weights,
+            residual_max=residual.largest,
+            sweep=residual.sweep,
+            nonfinite=0 if is_unchanged else stored.nonfinite.total(),
+            restores=offer.restores.version if offer.restores else None,
+            since=parent.record.since if parent else recovery or 0,
+        )
+        folder = replace(replica.copies.settle(stored.draft, record), checksums=stored.checksums)
+        if not stored.patch and version not in store.whole_anchors():
+            folder.sync()  # Nothing else holds these weights.
+        signed = sign_record(secret, record)
+        chain.extend([signed])
+        if chain.get(version) != signed:
+            raise PulsenetError("Another trainer took the channel over meanwhile. Stop one.")
+    except BaseException:
+        store.drop_unsigned()
+        raise
+    finally:
+        held.close()
+    replica.switch(record, folder)
+    return signed
+
+
+def _check(offer: Offer, stored: _Stored) -> None:
+    if offer.restores and offer.restores.state != stored.manifest.state:
+        raise PulsenetError(
+            f"The copy of version {offer.restores.version} was damaged on disk. Try again."
+        )
+    if offer.must_be_finite and stored.nonfinite:
+        raise PulsenetError(
+            f"{stored.nonfinite.total():,} weights have become NaN or infinite, in "
+            f"{listed(stored.nonfinite, most=5)}, so nothing is published. Resume from an earlier "
+            "checkpoint, or start the node without --refuse-nonfinite."
+        )
+
+
+def _store_patch(
+    replica: Replica,
+    version: int,
+    base: Copy,
+    offer: Offer,
+    held: ExitStack,
+    on_progress: OnProgress,
+) -> _Stored:
+    folder, patches, source = base.folder, replica.store.patches, offer.source
+    before = Before.of(base.record, folder)
+    likely = base.record.patch_bytes if base.record.patch else 0
+    if collector.make_room(replica, likely, source.layout.dense_bytes).within_limit < 0:
+        collector.require_room(replica, 0, source.layout.dense_bytes)  # Before the copy is made.
+    draft = _draft(replica, source.layout, held)
+    with patches.temporary() as path:
+        made, residual = write_within(offer.budget, before, source, path, draft, on_progress)
+        file = BlobFile(patches.add(version, made.patch, path))
+    collector.require_room(replica, 0, source.layout.dense_bytes)
+    Replay(folder.manifest, folder.read, [Patch(file.read_at, file.blob.size)])  # As a peer will.
+    size = made.patch.stored_size
+    return _Stored(
+        made.manifest,
+        draft,
+        made.patch,
+        size,
+        made.changed,
+        made.nonfinite,
+        residual,
+        made.checksums,
+    )
+
+
+def _store_whole(
+    replica: Replica, version: int, source: Source, held: ExitStack, on_progress: OnProgress
+) -> _Stored:
+    store, layout, bad = replica.store, source.layout, dict[Segment, int]()
+
+    def read_hashed(segment: Segment, buffer: memoryview) -> bytes:
+        segment_hash = source.read_hashed(segment, buffer)
+        if count := nonfinite.count_new(segment.dtype, buffer):
+            bad[segment] = count
+        return segment_hash
+
+    collector.require_room(replica, 0, layout.dense_bytes)
+    read: Read
+    storing, building = _half(on_progress, 0), _half(on_progress, 1)
+    if collector.make_room_for_anchor(replica, layout):
+        manifest, packed = store.pack(layout, read_hashed, storing)
+        source.check_unchanged()
+        store.add_anchor(version, manifest)
+        read = store.segment_reader(manifest)
+    else:
+        manifest, packed = manifest_of(layout, read_hashed, storing), packed_bytes(layout.segments)
+        source.check_unchanged()
+        read = source.read
+    by_tensor = Counter[str]()
+    for segment, count in bad.items():
+        by_tensor[segment.tensor.name if segment.tensor else segment.file] += count
+    fetched = packed + len(manifest.encode())
+    draft = _draft(replica, layout, held)
+    draft.fill(Replay(manifest, read, []).make, building)
+    return _Stored(manifest, draft, None, fetched, layout.weights, by_tensor)
+
+
+def _draft(replica: Replica, layout: Layout, held: ExitStack) -> Draft:
+    held.callback(replica.copies.abandon, draft := replica.draft(layout))
+    return draft
+
+
+def _half(on_progress: OnProgress, which: int) -> OnProgress:
+    """Show two passes over the weights as one."""
+    return lambda done, total: on_progress((which * total + done) // 2, total)

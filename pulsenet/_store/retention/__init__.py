@@ -1,0 +1,1 @@
+"""What a node keeps within its disk limit, and what it gives up first."""

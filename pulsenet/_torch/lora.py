@@ -1,0 +1,106 @@
+"""A PEFT model as its adapter, or as the plain model that merging would give.
+
+The trainer's own layers are never merged: unmerging does not bring their bits back.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+
+from pulsenet._errors import UsageError
+from pulsenet._torch.names import Tensors, bare_names, named_tensors
+from pulsenet._torch.shards import whole
+
+Merges = dict[str, Callable[[], torch.Tensor]]
+
+
+def adapter(model: Any) -> tuple[Tensors, bytes]:
+    """The active adapter's tensors and config, as `save_pretrained` writes them."""
+    names = model.active_adapters if isinstance(model, PeftModel) else model.active_adapters()
+    if len(names) != 1:
+        raise UsageError(f"{len(names)} adapters are active. Choose one with `set_adapter`.")
+    # Left to itself, it would ask the Hub at every step whether the vocabulary has changed.
+    state = get_peft_model_state_dict(model, adapter_name=names[0], save_embedding_layers=False)
+    prefix = "" if isinstance(model, PeftModel) else "base_model.model."
+    config = {**model.peft_config[names[0]].to_dict(), "inference_mode": True}
+    text = json.dumps(config, indent=2, sort_keys=True, default=sorted)  # It has sets.
+    return {prefix + name: each for name, each in named_tensors(state).items()}, text.encode()
+
+
+def merged(model: Any) -> tuple[Any, Tensors, Merges]:
+    """The base model, its tensors by their plain names, and how to merge those that are adapted."""
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise _unmergeable("A learned prompt")
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    tensors, merges = named_tensors(base), Merges()
+    merge = lru_cache(maxsize=1)(_merge)  # A layer's weight and bias come in turn.
+    for path, layer in _adapted(base, ""):
+        (prefix,) = bare_names([path])
+        for name in named_tensors(layer):
+            del tensors[prefix + name]
+        for name, tensor in named_tensors(_plain(layer, path)).items():
+            tensors[prefix + name] = tensor
+            if _is_pending(layer):
+                if tensor.dtype.itemsize == 1 or not tensor.is_floating_point():
+                    raise _unmergeable(f"The quantized {prefix + name!r}")
+                merges[prefix + name] = partial(lambda at, key: merge(at)[key], layer, name)
+    return base, tensors, merges
+
+
+def _adapted(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from _adapted(child, f"{path}{name}.")
+
+
+def _plain(layer: Any, path: str) -> Any:
+    if isinstance(layer, BaseTunerLayer):
+        return layer.get_base_layer()
+    if not isinstance(layer, ModulesToSaveWrapper):
+        raise _unmergeable(f"The {type(layer).__name__} at {path[:-1]!r}")
+    active = [name for name in layer.active_adapters if name in layer.modules_to_save]
+    return layer.modules_to_save[active[0]] if active else layer.original_module
+
+
+def _is_pending(layer: Any) -> bool:
+    return isinstance(layer, BaseTunerLayer) and not layer.merged
+
+
+def _merge(layer: Any) -> Tensors:
+    """By PEFT's own code, so that DoRA and the like come out as from `merge_and_unload`."""
+    inner = _stand_in(layer)
+    while isinstance(inner, BaseTunerLayer):  # Each adapted parameter of a module wraps it again.
+        inner.merge()
+        inner = inner.base_layer
+    return dict(inner.named_parameters()) | dict(inner.named_buffers())
+
+
+def _stand_in(module: Any) -> Any:
+    """A copy with whole tensors of its own. FSDP2's modules refuse `deepcopy`."""
+    copy = object.__new__(type(module))
+    vars(copy).update(
+        {
+            key: each.copy() if type(each) in (list, dict) else each
+            for key, each in vars(module).items()
+        }
+    )
+    vars(copy)["_parameters"] = {
+        name: None if each is None else torch.nn.Parameter(whole(each).clone(), False)
+        for name, each in module._parameters.items()
+    }
+    vars(copy)["_modules"] = {
+        name: None if child is None else _stand_in(child) for name, child in module._modules.items()
+    }
+    return copy
+
+
+def _unmergeable(what: str) -> UsageError:
+    return UsageError(f"{what} cannot be merged into plain weights. Publish with lora='adapter'.")

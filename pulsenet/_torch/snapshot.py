@@ -1,0 +1,199 @@
+"""This rank's part of a safetensors file, in memory that the next step uses again.
+
+The parts lie in the file's order, after its header. So on a rank that has all, they are the file.
+"""
+
+import mmap
+import operator
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from pulsenet._errors import UsageError
+from pulsenet._format import safetensors
+from pulsenet._format.layout import aligned
+from pulsenet._torch import host_copy, shards
+from pulsenet._torch.boxes import Box
+from pulsenet._torch.conversions import Blend, Cut, Saved, convert, saved_form
+from pulsenet._torch.mirror import Mirror
+from pulsenet._torch.names import DTYPE_NAMES, DTYPES
+from pulsenet._torch.weights import Keep, Weights
+from pulsenet._views.cast.rules import saved_dtype
+
+
+class MemoryFile:
+    def __init__(self, start: bytes, size: int | None = None) -> None:
+        self.descriptor = os.memfd_create("pulsenet-snapshot")
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        os.ftruncate(self.descriptor, size or len(start))
+        os.pwrite(self.descriptor, start, 0)
+
+
+class Part(NamedTuple):
+    entry: int  # Which of the file's tensors it is a part of.
+    box: Box
+    offset: int  # In this rank's memory.
+
+
+class _Copy(NamedTuple):
+    target: torch.Tensor  # A contiguous view of the snapshot.
+    source: str
+    cut: Cut | None  # Of this rank's share of the source, unless that goes as it is.
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.cut.of(tensor) if self.cut else tensor
+
+
+class Snapshot:
+    """Its plan is made once, since that takes longer than the copy if the tensors are many."""
+
+    def __init__(
+        self, weights: Weights, cast: str | None, rank: int, ranks: int, mirror: bool
+    ) -> None:
+        self._outline, self._rank, self._ranks = [*_outline(weights, cast)], rank, ranks
+        saved, ties = _without_ties(saved_form(weights.model, weights.tensors), weights.ties)
+        self.entries = _entries(saved, cast)
+        header = safetensors.build_header(self.entries, ties)
+        self.prefix = safetensors.HEADER_LENGTH.pack(len(header)) + header
+        self.parts: list[Part] = []
+        self._direct: list[_Copy] = []
+        # What is first made whole, one at a time: by the tensors that it takes, and how.
+        self._indirect: dict[str | Blend, list[_Copy]] = defaultdict(list)
+
+        size, pending = len(self.prefix), []
+        for number, entry in enumerate(self.entries):
+            cut, held, copies = self._route(weights, entry.name, saved[entry.name])
+            if held and (box := cut.box.overlap(held[0])).volume:
+                self.parts.append(Part(number, box.within(cut.box).permuted(cut.order), size))
+                pending.append((copies, Cut(cut.source, box.within(held[1]), cut.order)))
+                size += box.volume * DTYPES[entry.dtype].itemsize
+        self.file = MemoryFile(self.prefix, size)
+        self.memory = torch.frombuffer(mmap.mmap(self.file.descriptor, size), dtype=torch.uint8)
+        for part, (copies, cut) in zip(self.parts, pending, strict=True):
+            is_plain = not (cut.box.slices() or cut.is_turned)
+            copies.append(_Copy(self._view(part), cut.source, None if is_plain else cut))
+        self._mirror, self.is_streamed = Mirror(self.memory, mirror), weights.are_copies
+        targets = {each.source: each.target for each in self._direct} if self.is_streamed else {}
+        self._slots = [targets.get(name) for name in weights.tensors] if targets else []
+
+    def fits(self, weights: Weights, cast: str | None) -> bool:
+        return all(map(operator.eq, self._outline, _outline(weights, cast)))
+
+    @contextmanager
+    def refilling(self) -> Iterator[Keep]:
+        """For a stream like the last one, whose tensors can then go straight to their places."""
+        assert self.is_streamed
+
+        def keep(number: int, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+            slot = self._slots[number] if number < len(self._slots) else None
+            if slot is None or slot.shape != tensor.shape or slot.dtype != dtype:
+                return None
+            self._mirror.copy(slot, tensor)
+            return slot
+
+        with self._mirror.step():
+            yield keep
+
+    def take(self, weights: Weights) -> None:
+        """Every rank must call it."""
+        tensors, local = weights.tensors, shards.local
+        if self.is_streamed:  # What `refilling` has not put in place.
+            self._take_indirect(weights, torch.Tensor.copy_)
+            for each in self._direct:
+                if (tensor := tensors.pop(each.source)) is not each.target:
+                    each.target.copy_(each.read(local(tensor)))
+            return
+        with self._mirror.step():
+            self._take_indirect(weights, self._mirror.copy)
+            targets, sources = [], []
+            for target, name, cut in self._direct:
+                source = cut.of(local(tensors[name])) if cut else local(tensors[name])
+                if source.is_cpu:
+                    targets.append(target)
+                    sources.append(source)
+                else:
+                    self._mirror.copy(target, source)
+            host_copy.copy_all(targets, sources)
+
+    def _take_indirect(
+        self, weights: Weights, copy: Callable[[torch.Tensor, torch.Tensor], object]
+    ) -> None:
+        for origin, copies in self._indirect.items():
+            if isinstance(origin, Blend):
+                made = convert(
+                    weights.model, {name: weights.whole(name) for name in origin.sources}
+                )
+            else:
+                made = {origin: weights.whole(origin)}
+            for each in copies:
+                copy(each.target, each.read(made[each.source]))
+
+    def _route(
+        self, weights: Weights, name: str, saved: Saved
+    ) -> tuple[Cut, tuple[Box, Box] | None, list[_Copy]]:
+        """What to cut, the boxes that this rank gives and reads from, and when to copy them."""
+        origin = saved.origin
+        cut = Cut.all_of(name, saved.shape) if isinstance(origin, Blend) else origin
+        sources = origin.sources if isinstance(origin, Blend) else (origin.source,)
+        tensor, everything = weights.tensors[sources[0]], Box.around(cut.box.whole)
+        is_sharded = any(shards.is_sharded(weights.tensors[each]) for each in sources)
+        is_stored = isinstance(origin, Cut) and origin.source not in weights.merges
+        if is_stored and not is_sharded:
+            return cut, None if self._rank else (everything, everything), self._direct
+        if is_stored and (shard := shards.shard_of(tensor)):
+            _check_shard(cut.source, tensor, shard)
+            return cut, None if shard.is_replica else (shard.box, shard.box), self._direct
+        copies = self._indirect[origin if isinstance(origin, Blend) else origin.source]
+        if is_sharded and everything.shape:
+            return cut, (everything.chunk(0, self._ranks, self._rank), everything), copies
+        return cut, None if self._rank else (everything, everything), copies
+
+    def _view(self, part: Part) -> torch.Tensor:
+        dtype = DTYPES[self.entries[part.entry].dtype]
+        end = part.offset + part.box.volume * dtype.itemsize
+        return self.memory[part.offset : end].view(dtype).view(part.box.shape)
+
+
+def _outline(weights: Weights, cast: str | None) -> Iterator[object]:
+    """All that the plan depends on. Piece by piece, to spare the garbage collector."""
+    model = weights.model is not None and weakref.ref(weights.model)
+    yield len(weights.tensors), weights.ties, weights.are_copies, [*weights.merges], model, cast
+    for name, each in weights.tensors.items():
+        yield name, each.shape, each.dtype, shards.is_sharded(each) and [shards.shard_of(each)]
+
+
+def _without_ties(
+    saved: dict[str, Saved], ties: dict[str, str]
+) -> tuple[dict[str, Saved], dict[str, str]]:
+    """The tensors to save, and for each tied one that is left out, the name that it has."""
+    if not ties:
+        return saved, {}
+    names = {each.origin: name for name, each in saved.items()}
+    left_out = {
+        name: names[first]
+        for name, (_, _, cut) in saved.items()
+        if isinstance(cut, Cut)
+        and cut.source in ties
+        and (first := cut._replace(source=ties[cut.source])) in names
+    }
+    return {name: each for name, each in saved.items() if name not in left_out}, left_out
+
+
+def _entries(saved: dict[str, Saved], cast: str | None) -> list[safetensors.Tensor]:
+    own = {name: DTYPE_NAMES[each.dtype] for name, each in saved.items()}
+    return aligned((name, saved_dtype(name, own, cast), saved[name].shape) for name in saved)
+
+
+def _check_shard(name: str, tensor: torch.Tensor, shard: shards.Shard) -> None:
+    own = shards.local(tensor)
+    is_expected = own.shape == shard.box.shape or own.numel() == shard.box.volume == 0
+    if not (is_expected or shard.is_replica):
+        raise UsageError(
+            f"This rank has {list(own.shape)} of {name!r}, where its placements give "
+            f"{list(shard.box.shape)}. Shard it as `distribute_tensor` does."
+        )

@@ -1,0 +1,1 @@
+"""What is published in place of the checkpoint that was given."""

@@ -1,0 +1,1 @@
+"""Budget mode: a checkpoint with only the changes that fit a limit."""

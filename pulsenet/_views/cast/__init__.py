@@ -1,0 +1,1 @@
+"""The `dtype` option: a checkpoint in another float format."""

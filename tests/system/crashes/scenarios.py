@@ -1,0 +1,72 @@
+"""What the nodes are doing when the victim fails. A step is an async function of the `Stage`."""
+
+from typing import NamedTuple
+
+import trio
+
+from pulsenet._format import control
+from system.crashes.stage import REST
+from system.node.cluster import ask
+
+
+class Scenario(NamedTuple):
+    victim: str
+    before: list  # Steps that set the scene.
+    during: list  # Steps of which every mutation is a point of failure.
+    trainer: dict = {}  # noqa: RUF012
+    peer: dict = {}  # noqa: RUF012
+
+    @property
+    def other(self):
+        return "peer" if self.victim == "trainer" else "trainer"
+
+
+def start(name):
+    return lambda stage: stage.start(name)
+
+
+def stop(name):
+    return lambda stage: stage.stop(name)
+
+
+def publish(stage):
+    return stage.publish()
+
+
+async def roll_back(stage):
+    stage.witness.offer(stage.cluster.published[1])
+    await ask(stage.nodes["trainer"], control.Rollback(1))
+
+
+async def recover(stage):
+    stage.witness.offer(stage.cluster.published[stage.head])
+    await ask(stage.nodes["trainer"], control.Recover())
+
+
+def rest(stage):
+    return trio.sleep(REST)
+
+
+TRAINER, PEER = start("trainer"), start("peer")
+FOLLOWING = [TRAINER, PEER, publish, rest]
+AWAY = [*FOLLOWING, publish, stop("peer"), *[publish] * 9]
+OFTEN = {"anchor_every": 2}
+FRUGAL = {"max_disk": 520_000}  # Two copies fit, and no anchor.
+
+SCENARIOS = {
+    "trainer-first": Scenario("trainer", [], FOLLOWING),
+    "trainer-publish": Scenario("trainer", FOLLOWING, [publish]),
+    "trainer-collect": Scenario("trainer", FOLLOWING + [publish] * 5, [publish, rest], OFTEN),
+    "trainer-merge": Scenario("trainer", AWAY, [PEER, rest]),
+    "trainer-restart": Scenario("trainer", [*FOLLOWING, publish, stop("trainer")], [TRAINER, rest]),
+    "trainer-frugal-first": Scenario("trainer", [TRAINER, PEER], [publish], FRUGAL),
+    "trainer-frugal": Scenario("trainer", FOLLOWING, [publish], FRUGAL),
+    "trainer-rollback": Scenario("trainer", [*FOLLOWING, publish], [roll_back]),
+    "trainer-recover": Scenario("trainer", [*FOLLOWING, publish], [recover]),
+    "peer-join": Scenario("peer", [TRAINER, publish, publish, publish], [PEER, rest]),
+    "peer-follow": Scenario("peer", FOLLOWING, [publish]),
+    "peer-collect": Scenario("peer", FOLLOWING + [publish] * 3, [publish, rest], OFTEN),
+    "peer-merge": Scenario("peer", AWAY, [PEER, rest]),
+    "peer-frugal": Scenario("peer", FOLLOWING, [publish], peer=FRUGAL),
+    "peer-recover": Scenario("peer", [*FOLLOWING, publish], [recover, rest]),
+}

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+import pulsenet
+from system.commands.shell import Shell
+
+
+@pytest.fixture(scope="session")
+def node(tmp_path_factory):
+    """The data folder of a trainer's node, which serves a `Subscriber` as any node does."""
+    with Shell(tmp_path_factory.mktemp("trainers")) as shell:
+        shell.start("trainer", "serve", "--refuse-nonfinite")
+        yield shell.folder / "trainer"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tiny models torch's threads only spin, and on a busy host for seconds."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def current(node):
+    return node / "weights/current"
+
+
+@pytest.fixture
+def publisher(node):
+    torch.manual_seed(0)
+    with pulsenet.Publisher(node) as publisher:
+        yield publisher
+
+
+@pytest.fixture
+def subscriber(node):
+    return pulsenet.Subscriber(node)

@@ -1,0 +1,70 @@
+"""A `Publisher` that runs its own node. test_guide.py has it wait for a peer."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import pytest
+import torch
+
+import pulsenet
+from checkpoints import Run
+from system.commands.shell import LOOPBACK, PATIENCE_SECONDS
+
+_TRAINER = """
+import signal, sys, time, pulsenet
+signal.signal(signal.SIGINT, signal.default_int_handler)
+publisher = pulsenet.Publisher(sys.argv[1], serve="--listen 127.0.0.1:0", linger=1000)
+publisher.publish(sys.argv[2])
+try:
+    print(publisher._node._process.pid, flush=True)
+    time.sleep(100)
+except KeyboardInterrupt:
+    print(publisher.publish(sys.argv[2]).version, flush=True)
+    raise
+"""
+
+
+@pytest.mark.parametrize(("how", "last_words"), [(signal.SIGKILL, b""), (signal.SIGINT, b"2\n")])
+def test_the_node_ends_with_its_trainer_but_not_before(tmp_path, how, last_words):
+    command = sys.executable, "-c", _TRAINER, tmp_path / "node", Run(tmp_path / "run").step()
+    with ExitStack() as stack:
+        trainer = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
+        stack.enter_context(trainer)
+        stack.callback(trainer.kill)
+        node = os.pidfd_open(int(trainer.stdout.readline()))
+        stack.callback(os.close, node)
+        stack.callback(kill, node)
+        os.killpg(trainer.pid, how)  # As a terminal does.
+        assert trainer.communicate(timeout=PATIENCE_SECONDS)[0] == last_words
+        assert select.select([node], [], [], PATIENCE_SECONDS)[0]
+    assert not (tmp_path / "node/node.sock").exists()
+
+
+def kill(process):
+    with suppress(ProcessLookupError):
+        signal.pidfd_send_signal(process, signal.SIGKILL)
+
+
+def test_with_no_peer_closing_gives_up_and_says_where_the_head_is(tmp_path, caplog):
+    with ThreadPoolExecutor(1) as pool:  # The node must outlast the thread that asked for it.
+        making = pool.submit(pulsenet.Publisher, tmp_path, serve=LOOPBACK, linger=0.2)
+    with making.result() as publisher:
+        publisher.publish({"a": torch.ones(2)}, block=False)
+    assert f"No other node has version 1. It is kept in {tmp_path}" in caplog.text
+    assert not (tmp_path / "node.sock").exists()
+
+
+def test_a_bad_option_is_refused_in_the_nodes_words(tmp_path):
+    with pytest.raises(pulsenet.UsageError, match="--max-disk"):
+        pulsenet.Publisher(tmp_path, serve=[*LOOPBACK, "--max-disk", "plenty"])
+
+
+def test_another_node_in_the_folder_is_neither_used_nor_stopped(node, publisher):
+    with pytest.raises(pulsenet.PulsenetError, match="did not start"):
+        pulsenet.Publisher(node, serve=LOOPBACK)
+    assert publisher.invite()

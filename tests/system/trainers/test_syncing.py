@@ -1,0 +1,74 @@
+"""What `sync` writes, and what it says when it cannot finish."""
+
+import mmap
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import pulsenet
+from pulsenet._checkpoint.folder import Folder
+from system.trainers.bits import bits
+
+
+def test_only_the_weights_that_differ_are_written(publisher, subscriber, tmp_path):
+    """A page of a private mapping stops following its file once anything is written to it."""
+    pages = torch.zeros(4, mmap.PAGESIZE // 4)
+    (path := tmp_path / "zeros").write_bytes(bytes(pages.nbytes))
+    served = torch.from_file(str(path), shared=False, size=pages.numel()).view(pages.shape)
+    pages[2, 5] = -0.0
+    publisher.publish({"a": pages})
+    subscriber.sync({"a": served})
+    assert bits({"a": served}) == bits({"a": pages})
+    with path.open("r+b") as file:
+        file.write(torch.ones_like(pages).numpy().tobytes())
+    assert served[:, 0].tolist() == [1, 1, 0, 1]
+
+
+def test_versions_may_be_skipped_into_a_tensor_of_any_strides(publisher, subscriber):
+    trained = {"a": torch.randn(3, 701, 503)}  # A segment ends inside a row.
+    served = {"a": torch.zeros(503, 3, 1402).permute(1, 2, 0)[:, ::2]}
+    publisher.publish(trained)
+    first = subscriber.sync(served)
+    for step in range(3):
+        trained["a"][step, ::7] += 1
+        publisher.publish(trained)
+    assert subscriber.sync(served) == first + 3
+    assert served["a"].equal(trained["a"])
+
+
+def test_a_head_that_differs_is_not_lost_in_a_tie(publisher, subscriber):
+    tied = dict.fromkeys(("embed", "head"), torch.zeros(3))
+    publisher.publish({"embed": torch.ones(3), "head": torch.ones(3)})
+    subscriber.sync(tied)
+    publisher.publish({"embed": torch.full((3,), 2.0), "head": torch.ones(3)})
+    with pytest.raises(pulsenet.UsageError, match="differ in the version and are tied here"):
+        subscriber.sync(tied)
+    assert tied["embed"].tolist() == [1, 1, 1]
+
+
+def test_a_checkpoint_saved_from_a_wrapped_model_fits_the_bare_one(publisher, subscriber, tmp_path):
+    save_file({"module._orig_mod.a": torch.ones(2)}, tmp_path / "model.safetensors")
+    publisher.publish(tmp_path)
+    subscriber.sync(served := {"a": torch.zeros(2)})
+    assert served["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, MemoryError, PermissionError])
+@pytest.mark.parametrize("failing", "ab")
+def test_a_half_updated_model_is_called_so(publisher, subscriber, monkeypatch, fault, failing):
+    def read_or_fail(folder, segment, buffer, read=Folder.read_checked):
+        if segment.tensor.name == failing:
+            raise fault
+        return read(folder, segment, buffer)
+
+    # Of two dtypes, so that they are written one after the other.
+    publisher.publish(trained := {"a": torch.ones(2), "b": torch.ones(2).half()})
+    served = {name: torch.zeros_like(each) for name, each in trained.items()}
+    with monkeypatch.context() as patch, pytest.raises((fault, pulsenet.PulsenetError)) as raised:
+        patch.setattr(Folder, "read_checked", read_or_fail)
+        subscriber.sync(served)
+    said = f"{raised.value} {getattr(raised.value, '__notes__', '')}"
+    assert ("half updated" in said) == bool(served["a"].any()) == (failing == "b")
+    subscriber.sync(served)
+    assert bits(served) == bits(trained)
