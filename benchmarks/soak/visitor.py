@@ -17,7 +17,7 @@ _STAY_SECONDS = 10
 
 class Visitor:
     def __init__(self, ticket: str, address: str) -> None:
-        self._membership, self._address = decode_ticket(ticket).membership, address
+        self._membership, self._address = decode_ticket(ticket).credential, address
         self._secret = secrets.token_bytes(32)
 
     async def visit(self) -> None:

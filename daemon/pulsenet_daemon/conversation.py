@@ -11,19 +11,19 @@ import trio
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import limits, messages, wire
 from pulsenet._store.replica import Replica
-from pulsenet_daemon.mesh.address_book import Book
+from pulsenet_daemon.mesh.address_book import AddressBook
 from pulsenet_daemon.mesh.feeds import Feed, Topic
-from pulsenet_daemon.mesh.heartbeat import Pulse
-from pulsenet_daemon.mesh.membership import Standing
+from pulsenet_daemon.mesh.heartbeat import Heartbeats
+from pulsenet_daemon.mesh.membership import Membership
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.mesh.roster import Fleet
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.p2p.transport import STATUS_PROTOCOL, LinkError, Stream
 from pulsenet_daemon.sync.heads import Heads
-from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.sync.merge_requests import MergeRequester
 from pulsenet_daemon.tasks import Changes
-from pulsenet_daemon.transfer.scheduler import Fetcher
-from pulsenet_daemon.transfer.upload import Server, Turns
+from pulsenet_daemon.transfer.scheduler import Scheduler
+from pulsenet_daemon.transfer.upload import Turns, Uploader
 
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 35
@@ -34,14 +34,14 @@ _PAUSE_SECONDS = 0.02
 class Conversations:
     replica: Replica
     heads: Heads
-    standing: Standing
-    pulse: Pulse
-    book: Book
+    membership: Membership
+    heartbeats: Heartbeats
+    book: AddressBook
     tree: Tree
     fleet: Fleet
-    fetcher: Fetcher
-    server: Server
-    wishing: Wishing
+    scheduler: Scheduler
+    uploader: Uploader
+    requester: MergeRequester
     changes: Changes
     report: Callable[[], wire.Report]
 
@@ -49,7 +49,7 @@ class Conversations:
         self._topics = (
             Topic(self.changes, lambda: _PAUSE_SECONDS),
             Topic(self.fleet.changes, lambda: _PAUSE_SECONDS),
-            Topic(self.fetcher.news, self.fetcher.pause),
+            Topic(self.scheduler.news, self.scheduler.pause),
         )
 
     async def run(self) -> None:
@@ -63,21 +63,21 @@ class Conversations:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._tell, neighbour)
             nursery.start_soon(self._listen, neighbour, heard)
-            nursery.start_soon(self.fetcher.attend, neighbour)
+            nursery.start_soon(self.scheduler.attend, neighbour)
             while True:
                 protocol, stream = await neighbour.link.accept()
                 if protocol == STATUS_PROTOCOL:
                     await news.send(stream)
                 else:
-                    nursery.start_soon(self.server.serve, neighbour, stream, turns)
+                    nursery.start_soon(self.uploader.serve, neighbour, stream, turns)
 
     async def _tell(self, neighbour: Neighbour) -> None:
         stream, speaking = await neighbour.link.open(STATUS_PROTOCOL), trio.Lock()
         # A neighbour acts on the first report, so what it needs for that goes ahead.
-        general = [self.standing.feed(neighbour), self.tree.feed(neighbour), self._reports()]
-        general += self.wishing.feed(neighbour), self.book.feed(neighbour), self.pulse.feed()
+        general = [self.membership.feed(neighbour), self.tree.feed(neighbour), self._reports()]
+        general += self.requester.feed(neighbour), self.book.feed(neighbour), self.heartbeats.feed()
         of_fleet = [self.fleet.watch_feed(neighbour), self.fleet.roster_feed(neighbour)]
-        of_pieces = [self.fetcher.feed(neighbour)]
+        of_pieces = [self.scheduler.feed(neighbour)]
         async with trio.open_nursery() as nursery:
             for topic, feeds in zip(self._topics, (general, of_fleet, of_pieces), strict=True):
                 nursery.start_soon(topic.tell, feeds, stream, speaking)
@@ -116,13 +116,13 @@ class Conversations:
             case wire.Have():
                 if not neighbour.is_fetching(news.part):
                     self.changes.notify()
-                    self.fetcher.news.notify()
+                    self.scheduler.news.notify()
                 neighbour.note_pieces(news)
-                self.fetcher.changes.notify()
+                self.scheduler.changes.notify()
             case wire.Report():
                 await self._hear_report(neighbour, news)
-            case wire.Place():
-                neighbour.place = news
+            case wire.TreePosition():
+                neighbour.position = news
                 self.tree.refresh()
                 self.changes.notify()
             case wire.Roster():
@@ -130,15 +130,15 @@ class Conversations:
             case wire.Watch(is_on):
                 neighbour.is_watching = is_on
                 self.fleet.changes.notify()
-            case wire.Wishes():
-                neighbour.wishes = news
+            case wire.MergeRequests():
+                neighbour.merge_requests = news
                 self.changes.notify()
             case wire.Contacts(contacts):
                 self.book.hear(contacts)
-            case wire.Pulse():
-                self.pulse.hear(news)
+            case wire.Beat():
+                self.heartbeats.hear(news)
             case wire.Revocations(signed):
-                await self.standing.learn(signed)
+                await self.membership.learn(signed)
 
     async def _hear_report(self, neighbour: Neighbour, report: wire.Report) -> None:
         before = neighbour.report

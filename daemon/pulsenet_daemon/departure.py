@@ -19,7 +19,7 @@ _FILES = "position", "contacts", "invited", SOCKET
 
 def keep_key(data: Path, identity: Identity) -> Path:
     """Write a trainer's key file, with all that `serve --key-file` needs to take the channel up."""
-    channel = identity.ticket.membership.channel
+    channel = identity.ticket.credential.channel
     path = data / f"channel-{channel.hex()[:8]}.key"
     keyfile.trainer_identity(data, path)  # Refuses any other file of that name.
     keyfile.save_identity(data, path, identity)

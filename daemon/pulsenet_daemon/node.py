@@ -11,11 +11,11 @@ from pulsenet._store.home import Identity
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.conversation import Conversations
 from pulsenet_daemon.engines.group import Engines
-from pulsenet_daemon.mesh.address_book import Book
-from pulsenet_daemon.mesh.admission import Door
-from pulsenet_daemon.mesh.dialer import Dialler
-from pulsenet_daemon.mesh.heartbeat import Pulse
-from pulsenet_daemon.mesh.membership import Standing
+from pulsenet_daemon.mesh.address_book import AddressBook
+from pulsenet_daemon.mesh.admission import Admission
+from pulsenet_daemon.mesh.dialer import Dialer
+from pulsenet_daemon.mesh.heartbeat import Heartbeats
+from pulsenet_daemon.mesh.membership import Membership
 from pulsenet_daemon.mesh.neighbours import Admitted, Neighbour, Neighbours
 from pulsenet_daemon.mesh.roster import Fleet
 from pulsenet_daemon.mesh.tree import Tree
@@ -27,14 +27,14 @@ from pulsenet_daemon.sync.builder import Builder
 from pulsenet_daemon.sync.gatherer import Gatherer
 from pulsenet_daemon.sync.heads import Heads
 from pulsenet_daemon.sync.journal import Journal
-from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.sync.merge_requests import MergeRequester
 from pulsenet_daemon.sync.reconciler import Reconciler
 from pulsenet_daemon.tasks import Activity, Changes
 from pulsenet_daemon.trainer.authority import Authority
-from pulsenet_daemon.trainer.merges import grant
+from pulsenet_daemon.trainer.merges import serve_requests
 from pulsenet_daemon.transfer.downloads import Downloads
-from pulsenet_daemon.transfer.scheduler import Fetcher
-from pulsenet_daemon.transfer.upload import Server
+from pulsenet_daemon.transfer.scheduler import Scheduler
+from pulsenet_daemon.transfer.upload import Uploader
 
 TICK_SECONDS = 1
 _FAREWELL_SECONDS = 0.2
@@ -45,87 +45,89 @@ class Node:
     """It is its transport's `Handler`. Set `transport` as soon as that is open, then `run`."""
 
     transport: Transport
-    companions: Mapping[str, int] = {}  # The base's config and tokenizer, as open files.
+    metadata_files: Mapping[str, int] = {}  # The base's config and tokenizer, as open files.
     watch_fault: str | None = None  # Why the newest watched checkpoint is not published.
 
     def __init__(self, settings: Settings, identity: Identity, peer_id: str) -> None:
         self.settings, self.identity, self.id = settings, identity, peer_id
         self.is_trainer = settings.role == "trainer"
         self.publishing = trio.StrictFIFOLock()
-        data, membership = settings.data_dir, identity.ticket.membership
+        data, credential = settings.data_dir, identity.ticket.credential
         self.changes = changes = Changes()
         self.activity = activity = Activity()
         self.neighbours = neighbours = Neighbours()
         self.replica = replica = Replica(
-            data, settings.weights_dir, membership.channel, self.is_trainer, settings.max_disk
+            data, settings.weights_dir, credential.channel, self.is_trainer, settings.max_disk
         )
         self.authority = Authority(settings, replica, neighbours)
         signer = self.authority if self.is_trainer else None
         self.heads = Heads(replica.store.chain, signer, neighbours, changes)
-        self.pulse = Pulse(membership.channel, changes)
+        self.heartbeats = Heartbeats(credential.channel, changes)
         self.journal = journal = Journal(lambda: self.transport.bytes_received)
         self._describer = describer = Describer(self)
 
-        self.standing = Standing(data, membership, neighbours, changes)
-        self.book = Book(data, neighbours, changes)
+        self.membership = Membership(data, credential, neighbours, changes)
+        self.book = AddressBook(data, neighbours, changes)
         self.book.give(identity.ticket.addresses, settings.peers)
         self.tree = Tree(peer_id, self.is_trainer, neighbours, changes)
-        self.fleet = Fleet(self.member, neighbours, self.tree, self.book, self.standing, changes)
-        self._door = Door(self.standing, neighbours, self.book, describer.hello)
-        self.dialler = Dialler(peer_id, self.book, neighbours, self.tree, self.standing, changes)
+        self.fleet = Fleet(self.member, neighbours, self.tree, self.book, self.membership, changes)
+        self._admission = Admission(self.membership, neighbours, self.book, describer.hello)
+        self.dialer = Dialer(peer_id, self.book, neighbours, self.tree, self.membership, changes)
 
-        fetcher = Fetcher(neighbours, self.tree, changes)
-        downloads = Downloads(replica, fetcher, neighbours, changes)
-        self._wishing = Wishing(replica, downloads, neighbours, self.tree, changes)
+        scheduler = Scheduler(neighbours, self.tree, changes)
+        downloads = Downloads(replica, scheduler, neighbours, changes)
+        self._requester = MergeRequester(replica, downloads, neighbours, self.tree, changes)
         gatherer = Gatherer(replica, downloads, neighbours, activity, changes)
-        builder = Builder(replica, gatherer, downloads, self._wishing, activity, settings.seed)
-        mend = partial(repair.mend, replica, downloads)
+        builder = Builder(replica, gatherer, downloads, self._requester, activity, settings.seed)
+        repair_store = partial(repair.repair_store, replica, downloads)
         self.reconciler = Reconciler(
-            replica, builder, gatherer.supply, mend, activity, journal, changes
+            replica, builder, gatherer.supply, repair_store, activity, journal, changes
         )
         self.engines = Engines(settings, replica, changes)
-        self._server = Server(replica, settings.max_upload)
+        self._uploader = Uploader(replica, settings.max_upload)
         self._conversations = Conversations(
             replica=replica,
             heads=self.heads,
-            standing=self.standing,
-            pulse=self.pulse,
+            membership=self.membership,
+            heartbeats=self.heartbeats,
             book=self.book,
             tree=self.tree,
             fleet=self.fleet,
-            fetcher=fetcher,
-            server=self._server,
-            wishing=self._wishing,
+            scheduler=scheduler,
+            uploader=self._uploader,
+            requester=self._requester,
             changes=changes,
             report=describer.report,
         )
 
     async def run(self) -> None:
-        self.pulse.begin()
+        self.heartbeats.begin()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.reconciler.run)
             nursery.start_soon(repair.keep_scrubbing, self.replica, self.reconciler.audit)
             nursery.start_soon(self._conversations.run)
             nursery.start_soon(self.book.keep_saved)
             nursery.start_soon(self.heads.follow_gossip)
-            nursery.start_soon(self.dialler.run, self.transport)
+            nursery.start_soon(self.dialer.run, self.transport)
             nursery.start_soon(self.engines.run)
             if secret := self.identity.channel_secret:
                 base = self.settings.base
-                nursery.start_soon(grant, self._wishing, self.replica, secret, base, self.changes)
+                nursery.start_soon(
+                    serve_requests, self._requester, self.replica, secret, base, self.changes
+                )
             else:
-                nursery.start_soon(self._wishing.carry)
+                nursery.start_soon(self._requester.carry)
             while True:  # Heartbeats, retries and the watch on the weights all ride on this.
                 self._beat()
-                self.standing.enforce()
+                self.membership.enforce()
                 self.tree.refresh()
                 await trio.sleep(TICK_SECONDS)
                 self.reconciler.note_lag(self.heads.newest)
                 self._describer.take_note()
-                self._server.review_demand()
+                self._uploader.review_demand()
                 self.tree.is_ailing = bool(self.reconciler.fault)
                 if not self.activity.progress:
-                    self.dialler.thin_out()
+                    self.dialer.thin_out()
                 self.changes.notify()
 
     async def say_farewell(self) -> None:
@@ -134,7 +136,7 @@ class Node:
             await trio.sleep(_FAREWELL_SECONDS)
 
     async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
-        return await self._door.admit(stream, own_id, peer_id, dialled)
+        return await self._admission.admit(stream, own_id, peer_id, dialled)
 
     async def attend(self, link: Link, admitted: Admitted) -> None:
         neighbour = Neighbour(link, admitted)
@@ -155,7 +157,7 @@ class Node:
     @property
     def has_asked_around(self) -> bool:
         """Until then, the head on disk may be long out of date."""
-        return any(self.neighbours) or self.dialler.all_failed or self.is_trainer
+        return any(self.neighbours) or self.dialer.all_failed or self.is_trainer
 
     @property
     def verified(self) -> int | None:
@@ -176,7 +178,7 @@ class Node:
 
     @property
     def rivalry(self) -> str | None:
-        has_rival = self.is_trainer and self.pulse.has_rival
+        has_rival = self.is_trainer and self.heartbeats.has_rival
         return "Another trainer is running with this key. Stop one." if has_rival else None
 
     def condition(self) -> tuple[State, str | None]:
@@ -197,4 +199,4 @@ class Node:
     def _beat(self, is_last: bool = False) -> None:
         """A trainer that may not sign has no pulse either, so that its successor has no rival."""
         if (secret := self.identity.channel_secret) and not self.authority.objection:
-            self.pulse.beat(secret, is_last)
+            self.heartbeats.beat(secret, is_last)

@@ -17,7 +17,7 @@ import trio
 
 from pulsenet import _codec
 from pulsenet._checkpoint.seed import seed_files
-from pulsenet._checkpoint.selection import is_companion, select
+from pulsenet._checkpoint.selection import is_metadata_file, select
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import UsageError
 from pulsenet._format.control import Progress, Status
@@ -61,7 +61,7 @@ def run(
             identity = keyfile.trainer_identity(data, settings.key_file)
         else:
             identity = home.peer_identity(data, ticket)
-        companions = stack.enter_context(open_all(_check_folders(settings)))
+        metadata_files = stack.enter_context(open_all(_check_folders(settings)))
         listener = stack.enter_context(p2p.listen(*listen))
         page = stack.enter_context(web.listen(*settings.http)) if settings.http else None
 
@@ -74,7 +74,7 @@ def run(
             log.info("The key file's channel is taken over." if is_old else "The channel is new.")
         files.allow_many_open_files()
         node = Node(settings, identity, p2p.peer_id_of(identity.peer_secret))
-        node.companions = companions
+        node.metadata_files = metadata_files
         local = stack.enter_context(server.listening(data))
         trio.run(_run, node, listener, advertised, local, page, on_start, on_progress)
     log.info("Stopped.")
@@ -92,7 +92,7 @@ def _check_folders(settings: Settings) -> dict[str, Path]:
     if paths:
         with open_all(paths) as descriptors:
             Source(descriptors)
-    return {name: path for name, path in paths.items() if is_companion(name)}
+    return {name: path for name, path in paths.items() if is_metadata_file(name)}
 
 
 async def _run(
@@ -124,7 +124,7 @@ async def _run(
 
     cut_off = threading.Timer(_COMPILE_GRACE_SECONDS, leave_compile_behind)
     systemd = Notifier()
-    identity, channel = node.identity, node.identity.ticket.membership.channel
+    identity, channel = node.identity, node.identity.ticket.credential.channel
     topic = f"pulsenet/{channel.hex()}"
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (

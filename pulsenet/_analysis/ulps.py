@@ -27,8 +27,8 @@ def count(old: memoryview, new: memoryview, dtype: str, changed: int) -> Counts:
     word = f"<u{dtypes.BITS[dtype] // 8}"
     before, after = np.frombuffer(old, word), np.frombuffer(new, word)
     if changed * _FEW < after.size:
-        places = np.flatnonzero(before != after)
-        before, after = before[places], after[places]
+        indices = np.flatnonzero(before != after)
+        before, after = before[indices], after[indices]
     above = no_changes()
     for start in range(0, after.size, _PIECE):
         was, now = _rank(before[start : start + _PIECE]), _rank(after[start : start + _PIECE])

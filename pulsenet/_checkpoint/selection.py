@@ -102,7 +102,7 @@ def main_snapshot(path: Path) -> Path:
     return path
 
 
-def is_companion(name: str) -> bool:
+def is_metadata_file(name: str) -> bool:
     """Whether a file, such as a config or a tokenizer, holds for any weights of its model."""
     return not is_weights(name.removesuffix(INDEX))
 
@@ -181,7 +181,7 @@ def _check_shards(folder: Path, files: dict[str, Path]) -> None:
 def _shard_sets(folder: Path, files: dict[str, Path]) -> Iterator[set[str]]:
     indexed: set[str] = set()
     for name, path in files.items():
-        if name.endswith(INDEX) and not is_companion(name):
+        if name.endswith(INDEX) and not is_metadata_file(name):
             shards = {str(PurePosixPath(name).parent / shard) for shard in _indexed(path)}
             # An index is often left behind when shards are merged, and loaders then ignore it.
             if name.removesuffix(INDEX) not in files or shards & files.keys():

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-    from pulsenet._torch.outbox import Stage
+    from pulsenet._torch.outbox import Outbox
 
 Publishable: TypeAlias = "Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | AnyPath"
 Lora = Literal["merged", "adapter"]
@@ -66,7 +66,7 @@ class Publisher(Handle):
         self._linger, self._process = linger, os.getpid()
         self._backlog, self._turn, self._is_closed = Backlog(), threading.Lock(), False
         self._node: OwnNode | None = None
-        self._stage: Stage | None = None
+        self._outbox: Outbox | None = None
         self._mirror = mirror
         self._ranks = Ranks(collective)
         try:
@@ -227,10 +227,10 @@ class Publisher(Handle):
         cast: str | None,
         budget: Budget,
     ) -> Future[Published]:
-        from pulsenet._torch.outbox import Stage
+        from pulsenet._torch.outbox import Outbox
 
         began = time.perf_counter()
-        stage = self._stage = self._stage or Stage(self._ranks, self._mirror)
+        stage = self._outbox = self._outbox or Outbox(self._ranks, self._mirror)
         stage.take(weights, cast, tokenizer, as_adapter=lora == "adapter")
 
         def publish(descriptors: Mapping[str, int]) -> Published:
@@ -258,7 +258,7 @@ class Publisher(Handle):
 
     def _close(self, is_patient: bool) -> None:
         atexit.unregister(self._at_exit)
-        node, self._node, self._stage, self._is_closed = self._node, None, None, True
+        node, self._node, self._outbox, self._is_closed = self._node, None, None, True
         with ExitStack() as afterwards:
             if node:
                 afterwards.callback(node.stop)

@@ -4,7 +4,7 @@ import numpy as np
 
 from pulsenet._codec import planes, sparse
 from pulsenet._codec.jit import UNSIGNED, Array
-from pulsenet._codec.sparse import Layout
+from pulsenet._codec.sparse import WordFormat
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format.dtypes import BITS
 
@@ -23,12 +23,12 @@ _SPARSE = {
     "F8_E8M0": 0x35,
 }
 _LAYOUTS = {
-    0x30: Layout(width=2, shift=7, mask=0xFF),
-    0x31: Layout(width=2, shift=10, mask=0x1F),
-    0x32: Layout(width=4, shift=23, mask=0xFF),
-    0x33: Layout(width=1, shift=3, mask=0x0F),
-    0x34: Layout(width=1, shift=2, mask=0x1F),
-    0x35: Layout(width=1, shift=0, mask=0xFF),
+    0x30: WordFormat(width=2, shift=7, mask=0xFF),
+    0x31: WordFormat(width=2, shift=10, mask=0x1F),
+    0x32: WordFormat(width=4, shift=23, mask=0xFF),
+    0x33: WordFormat(width=1, shift=3, mask=0x0F),
+    0x34: WordFormat(width=1, shift=2, mask=0x1F),
+    0x35: WordFormat(width=1, shift=0, mask=0xFF),
 }
 _PLANE_WIDTHS = {codec: width for width, codec in [*_PLANES.items(), *_DIFFERENCES.items()]}
 # Planes that beat raw hold at least the codec, one length, and the shortest frame of zstd.
@@ -74,8 +74,8 @@ def decode(payload: memoryview, segment: memoryview) -> None:
     if not payload:
         raise BadDataError("A payload is empty.")
     codec, body = payload[0], np.frombuffer(payload, np.uint8)[1:]
-    if layout := _LAYOUTS.get(codec):
-        sparse.decode(body, _words(segment, layout.width), layout)
+    if word_format := _LAYOUTS.get(codec):
+        sparse.decode(body, _words(segment, word_format.width), word_format)
     elif width := _PLANE_WIDTHS.get(codec):
         planes.decode(body, _words(segment, width), relative=codec == _DIFFERENCES[width])
     elif codec not in (_RAW, _UNCHANGED):

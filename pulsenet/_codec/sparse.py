@@ -46,7 +46,7 @@ _CHANGES = types.Tuple((writes(4), writes(4, 2), writes(4, 2)))
 _TABLE = types.Array(INT, 2, "C")
 
 
-class Layout(NamedTuple):
+class WordFormat(NamedTuple):
     """A float's width in bytes, and where it keeps its exponent."""
 
     width: int
@@ -73,13 +73,13 @@ def _aligned_table(rows: int) -> Array:
 _scratch = _Scratch()
 
 
-def encode(old: Array, new: Array, layout: Layout) -> tuple[list[bytes], int] | None:
+def encode(old: Array, new: Array, word_format: WordFormat) -> tuple[list[bytes], int] | None:
     """Return the pieces of a payload's body and the number of changes, unless they are dense."""
     changes, stream = _scratch.changes, _scratch.stream
-    floor, dense = _survey(old, new, layout.shift, layout.mask, _scratch.places)
+    floor, dense = _survey(old, new, word_format.shift, word_format.mask, _scratch.places)
     if dense:
         return None
-    rule = layout.shift, layout.mask, floor
+    rule = word_format.shift, word_format.mask, floor
     pieces, start, total = [bytes((floor,))], 0, 0
     while start < old.size:
         start, found = _find(old, new, start, rule, changes, _scratch.table)
@@ -89,10 +89,10 @@ def encode(old: Array, new: Array, layout: Layout) -> tuple[list[bytes], int] | 
     return pieces, total
 
 
-def decode(body: Array, words: Array, layout: Layout) -> None:
+def decode(body: Array, words: Array, word_format: WordFormat) -> None:
     if body.size < 2:
         raise BadDataError("A sparse payload is cut short.")
-    rule = layout.shift, layout.mask, int(body[0])
+    rule = word_format.shift, word_format.mask, int(body[0])
     used, start = 1, 0
     while used < body.size:
         used = _read_part(body, used, _scratch.changes, _scratch.places)

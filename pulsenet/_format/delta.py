@@ -18,23 +18,23 @@ _HEADER = struct.Struct("<IIQQ")  # Bytes of the name and of a weight; `start`; 
 _ALIGNMENT = 8
 
 
-class Changes(NamedTuple):
+class Delta(NamedTuple):
     """Of one segment. Values are bit patterns, as unsigned integers."""
 
     tensor: str
     start: int  # The segment's first weight, counted through the tensor.
-    places: NDArray[np.uint32]  # Counted from `start`, and rising.
+    indices: NDArray[np.uint32]  # Counted from `start`, and rising.
     old: NDArray[Any]
     new: NDArray[Any]
 
     def encode(self) -> bytes:
         name = self.tensor.encode()
-        header = _HEADER.pack(len(name), self.new.itemsize, self.start, len(self.places))
-        fields = name, self.places.tobytes(), self.old.tobytes(), self.new.tobytes()
+        header = _HEADER.pack(len(name), self.new.itemsize, self.start, len(self.indices))
+        fields = name, self.indices.tobytes(), self.old.tobytes(), self.new.tobytes()
         return header + b"".join(field + bytes(-len(field) % _ALIGNMENT) for field in fields)
 
 
-def decode_changes(data: memoryview) -> Iterator[Changes]:
+def decode_deltas(data: memoryview) -> Iterator[Delta]:
     """The arrays are views of `data`."""
     at = 0
 
@@ -49,6 +49,6 @@ def decode_changes(data: memoryview) -> Iterator[Changes]:
         raise NewerFormatError("The node's list of changes")
     while at < len(data):
         name_bytes, width, start, count = _HEADER.unpack(take(_HEADER.size))
-        name, places = str(take(name_bytes), "utf-8"), np.frombuffer(take(4 * count), "<u4")
+        name, indices = str(take(name_bytes), "utf-8"), np.frombuffer(take(4 * count), "<u4")
         old, new = (np.frombuffer(take(width * count), f"<u{width}") for _ in range(2))
-        yield Changes(name, start, places, old, new)
+        yield Delta(name, start, indices, old, new)

@@ -27,7 +27,7 @@ class Revocation(messages.Message, frozen=True):
     generation: messages.Count
 
 
-class Membership(messages.Message, frozen=True):
+class Credential(messages.Message, frozen=True):
     channel: Key
     invitation: bytes  # Signed by the channel's key.
     secret: Key
@@ -49,12 +49,12 @@ class Membership(messages.Message, frozen=True):
 
 def invite(
     channel_secret: bytes, name: str, expires: int | None = None, generation: int = 0
-) -> Membership:
+) -> Credential:
     check_name(name)
     secret = signing.new_secret()
     body = messages.encode(Invitation(signing.public_key(secret), name, expires, generation))
     signed = signing.sign(channel_secret, Domain.INVITATION, body)
-    return Membership(signing.public_key(channel_secret), signed, secret)
+    return Credential(signing.public_key(channel_secret), signed, secret)
 
 
 def verify_invitation(channel: bytes, signed: bytes) -> Invitation:

@@ -56,7 +56,7 @@ def decode_any(data: bytes, kinds: Any, what: str, *, skip_unknown: bool = False
         message = _decoder(kinds).decode(data)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise BadDataError(f"{what} is malformed ({error!s:.200}).") from error
-    if not set(preamble.requires) <= set(message.__struct_fields__):
+    if not set(preamble.requires) <= set(message.__struct_encode_fields__):
         raise NewerFormatError(what)
     return message
 

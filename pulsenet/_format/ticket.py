@@ -7,7 +7,7 @@ from msgspec import Meta
 from pulsenet._errors import BadDataError, UsageError
 from pulsenet._format import limits, messages
 from pulsenet._format.base32 import read_spelled, spell, unwrapped
-from pulsenet._format.invitation import Membership, verify_invitation
+from pulsenet._format.invitation import Credential, verify_invitation
 
 _PREFIX = "pulsenet"
 
@@ -15,8 +15,8 @@ Address = Annotated[str, Meta(max_length=400)]
 Addresses = Annotated[tuple[Address, ...], Meta(max_length=limits.ADDRESSES)]
 
 
-class Ticket(messages.Message, frozen=True):
-    membership: Membership
+class Ticket(messages.Message, frozen=True, rename={"credential": "membership"}):
+    credential: Credential
     addresses: Addresses
 
 
@@ -35,7 +35,7 @@ def decode_ticket(text: str) -> Ticket:
         raise _refusal("is mistyped or cut short")
     try:
         ticket = messages.decode(body, Ticket, "The ticket")
-        verify_invitation(ticket.membership.channel, ticket.membership.invitation)
+        verify_invitation(ticket.credential.channel, ticket.credential.invitation)
     except BadDataError as error:
         raise _refusal("does not hold a valid invitation") from error
     return ticket

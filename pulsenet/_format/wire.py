@@ -21,7 +21,7 @@ RECORDS_PER_REPLY = 256
 PIECES_PER_MESSAGE = 16_384
 ENTRIES_PER_MESSAGE = 100  # Of members or revocations.
 CONTACTS_PER_MESSAGE = 16
-MOST_WISHES = 16
+MOST_MERGE_REQUESTS = 16
 MOST_HOPS = 32
 NOT_HELD = b""  # The reply to a request for something that the node lacks.
 PIECE_NUMBER_BYTES = 4  # Ahead of the piece, in the reply to `GetUnsent`.
@@ -90,7 +90,7 @@ class Way(msgspec.Struct, frozen=True, array_like=True, order=True):
     hops: Count
 
 
-class Place(Tagged, frozen=True):
+class TreePosition(Tagged, frozen=True, tag="place"):
     way: Way
     links: Count
     is_child: bool = False  # Of the receiver.
@@ -122,19 +122,19 @@ class Watch(Tagged, frozen=True):
     is_on: bool = False
 
 
-class Wish(msgspec.Struct, frozen=True, array_like=True, order=True):
+class MergeRequest(msgspec.Struct, frozen=True, array_like=True, order=True):
     """For a merged patch from `base` to `least` or a later version."""
 
     base: Version
     least: Version
 
 
-class Wishes(Tagged, frozen=True):
+class MergeRequests(Tagged, frozen=True, tag="wishes"):
     """Wishes go up the tree, and the trainer's answer to each comes back down."""
 
-    made: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
-    accepted: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
-    declined: Annotated[tuple[Wish, ...], Meta(max_length=MOST_WISHES)] = ()
+    made: Annotated[tuple[MergeRequest, ...], Meta(max_length=MOST_MERGE_REQUESTS)] = ()
+    accepted: Annotated[tuple[MergeRequest, ...], Meta(max_length=MOST_MERGE_REQUESTS)] = ()
+    declined: Annotated[tuple[MergeRequest, ...], Meta(max_length=MOST_MERGE_REQUESTS)] = ()
 
 
 class Contacts(Tagged, frozen=True):
@@ -145,12 +145,12 @@ class Revocations(Tagged, frozen=True):
     signed: Annotated[tuple[Revocation, ...], Meta(max_length=ENTRIES_PER_MESSAGE)]
 
 
-class Pulse(Tagged, frozen=True):
+class Beat(Tagged, frozen=True, tag="pulse"):
     heartbeat: Annotated[bytes, Meta(max_length=limits.STATEMENT_BYTES)]
     age: Count = 0  # Seconds, as the nodes on its way have counted them.
 
 
-News = Report | Have | Place | Roster | Watch | Wishes | Contacts | Revocations | Pulse
+News = Report | Have | TreePosition | Roster | Watch | MergeRequests | Contacts | Revocations | Beat
 
 
 class GetRecords(Tagged, frozen=True):

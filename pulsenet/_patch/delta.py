@@ -8,7 +8,7 @@ from blake3 import blake3
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import dtypes, limits
-from pulsenet._format.delta import MAGIC, Changes
+from pulsenet._format.delta import MAGIC, Delta
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._os.pool import OnProgress, for_each, scratch
 
@@ -41,8 +41,8 @@ def write_changes(old: Folder, new: Folder, path: Path, on_progress: OnProgress)
             raise NotSparseError("The copy of the version before is damaged.") from error
         new.read_checked(segment, buffers[1])
         was, now = (np.frombuffer(buffer, f"<u{width}") for buffer in buffers)
-        places, start = np.flatnonzero(was != now), segment.part * limits.SEGMENT_BYTES // width
-        return Changes(tensor.name, start, places.astype("<u4"), was[places], now[places]).encode()
+        indices, start = np.flatnonzero(was != now), segment.part * limits.SEGMENT_BYTES // width
+        return Delta(tensor.name, start, indices.astype("<u4"), was[indices], now[indices]).encode()
 
     hasher, room = blake3(), max(_LARGEST_SHARE * after.dense_bytes, limits.SEGMENT_BYTES)
     with path.open("wb") as file:

@@ -115,7 +115,7 @@ class Chain:
         above = takewhile(lambda version: version > head, self.files.versions())
         return chain(above, range(head, first - 1, -1), self.files.versions(first - 1))
 
-    def mend(self, version: int) -> bool:
+    def repair(self, version: int) -> bool:
         """Say whether a record's file was damaged. If it is still in memory, write it back."""
         with self._writing:
             if self._read(version):
@@ -127,7 +127,7 @@ class Chain:
             return True
 
     def damaged(self) -> list[int]:
-        return sorted(filter(self.mend, self.expected()))
+        return sorted(filter(self.repair, self.expected()))
 
     def _check_agrees(self, signed: Signed, head: Signed) -> None:
         """What came before the last recovery no longer matters."""

@@ -130,7 +130,7 @@ def peer_identity(folder: Path, ticket: Ticket | None) -> Identity:
             f"{folder} belongs to a trainer. "
             "Start it with `pulsenet serve`, or give the peer another --data-dir."
         )
-    if ticket and ticket.membership.channel != identity.ticket.membership.channel:
+    if ticket and ticket.credential.channel != identity.ticket.credential.channel:
         raise PulsenetError(
             f"The ticket is for another channel than the one that {folder} follows. "
             "Give the new channel its own --data-dir, or run `pulsenet leave` first."
@@ -186,7 +186,7 @@ def _read_identity(folder: Path) -> Identity | None:
 
 def keys_agree(identity: Identity) -> bool:
     """A damaged key is still a key, and with it a trainer would invite hosts to another channel."""
-    member, secret = identity.ticket.membership, identity.channel_secret
+    member, secret = identity.ticket.credential, identity.channel_secret
     invited = invitation.verify_invitation(member.channel, member.invitation)
     owns_channel = secret is None or signing.public_key(secret) == member.channel
     return owns_channel and signing.public_key(member.secret) == invited.key

@@ -8,7 +8,7 @@ from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import limits
 from pulsenet._format.holdings import Span
 from pulsenet._format.merge import BASE_VERSION, SignedMerge, verify_merge
-from pulsenet._format.wire import MOST_WISHES
+from pulsenet._format.wire import MOST_MERGE_REQUESTS
 from pulsenet._os import files
 from pulsenet._store.blobs import Blobs
 
@@ -51,7 +51,7 @@ class Merges:
             merges.sort(key=lambda m: (m.version < oldest, m.base != BASE_VERSION, -m.version))
             for rank, merge in enumerate(merges):
                 room -= merge.patch.size
-                if merge.version < oldest or rank >= MOST_WISHES or (rank > 1 and room < 0):
+                if merge.version < oldest or rank >= MOST_MERGE_REQUESTS or (rank > 1 and room < 0):
                     del self._signed[merge.base]
                     self._path(merge.base).unlink(missing_ok=True)
             self.blobs.keep(lambda base: base in self._signed)

@@ -24,7 +24,7 @@ from pulsenet._store.replica import Copy, Replica
 from pulsenet._store.retention import collector
 from pulsenet._store.retention.anchors import should_flag
 from pulsenet._store.retention.policy import packed_bytes
-from pulsenet._views.budget.view import Before, Residual, write_within
+from pulsenet._views.budget.view import Before, ResidualSummary, write_within
 from pulsenet._wording import listed
 
 
@@ -44,7 +44,7 @@ class _Stored(NamedTuple):
     patch_bytes: int
     changed: int
     nonfinite: Counter[str]
-    residual: Residual = Residual()
+    residual: ResidualSummary = ResidualSummary()
     checksums: Sequence[int] = ()
 
 
@@ -72,7 +72,7 @@ def publish(
         _check(offer, stored)
         is_unchanged = base is not None and base.record.state == stored.manifest.state
         flagged = should_flag(chain.history(), stored.patch_bytes, layout.dense_bytes, anchor_every)
-        residual = Residual.of(offer.restores) if offer.restores else stored.residual
+        residual = ResidualSummary.of(offer.restores) if offer.restores else stored.residual
         record = Record(
             channel=chain.channel,
             version=version,

@@ -63,8 +63,8 @@ class Replica:
         self._stock = Holdings()
         self._resumed = False
         self._next: Copy | None = None  # Verified, but the disk did not take the switch to it.
-        self._doubted: Copy | None = None
-        self.tidied: tuple[Path, int] | None = None  # The copy, and the store's losses by then.
+        self._suspect: Copy | None = None
+        self.collected: tuple[Path, int] | None = None  # The copy, and the store's losses by then.
         self._collected: list[Part] = []  # What the store had after it was last collected.
         self._replaced = 0
 
@@ -87,17 +87,17 @@ class Replica:
         return self._replaced + self.store.losses
 
     @property
-    def is_tidy(self) -> bool:
-        return not self.current or self.tidied == (self.current.folder.path, self.store.losses)
+    def is_collected(self) -> bool:
+        return not self.current or self.collected == (self.current.folder.path, self.store.losses)
 
     @property
-    def is_doubted(self) -> bool:
-        return self.copy is not None and self._doubted is self.copy
+    def is_suspect(self) -> bool:
+        return self.copy is not None and self._suspect is self.copy
 
-    def doubt(self, copy: Copy | None = None) -> None:
+    def mark_suspect(self, copy: Copy | None = None) -> None:
         """Have the next `inspect` hash the copy in use, unless that is no longer `copy`."""
         if copy is None or copy is self.copy:
-            self._doubted = copy or self.copy
+            self._suspect = copy or self.copy
 
     def inspect(self, on_progress: OnProgress) -> None:
         """Hash the copy if it may have changed, and withdraw it if it has."""
@@ -105,7 +105,7 @@ class Replica:
         self.copies.folder.mkdir(parents=True, exist_ok=True)
         if not (self._resumed or self.copy):
             self._resume(on_progress)
-        elif (copy := self.copy) and (self.is_doubted or copy.stamps != copy.folder.stamps()):
+        elif (copy := self.copy) and (self.is_suspect or copy.stamps != copy.folder.stamps()):
             self._check(copy.record, copy.folder, on_progress)
         elif self.current and linked_copy(self.copies.folder) != self.current.folder.path:
             self.copies.point_at(self.current.folder.path)
@@ -150,7 +150,7 @@ class Replica:
             return
         if not self.store.manifests.open(self.position, current.record.manifest.root):
             self.store.note_loss(f"The manifest of version {self.position}")
-        if self.is_tidy and (lost := self.lost()):
+        if self.is_collected and (lost := self.lost()):
             kind = "patch" if lost[0].kind == PATCH else "anchor"
             self.store.note_loss(f"The {kind} of version {lost[0].version}")
         if home.read_position(self._data_dir).version != self.position:
@@ -168,8 +168,8 @@ class Replica:
         self.store.restore_folders()
         found = self.store.damage(self.holdings, on_progress)
         if found:
-            self.tidied = None
-        self.doubt()
+            self.collected = None
+        self.mark_suspect()
         self.inspect(on_progress)
         self.take_stock()
         if copy := self.copy:
@@ -208,7 +208,7 @@ class Replica:
         return None
 
     def _check(self, record: Record, folder: Folder, on_progress: OnProgress) -> None:
-        self._doubted, stamps = None, folder.stamps()
+        self._suspect, stamps = None, folder.stamps()
         damaged = tuple(folder.damaged_files(on_progress))
         self.copy = Copy(record, folder, stamps, damaged)
         if damaged:

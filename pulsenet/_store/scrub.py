@@ -25,7 +25,7 @@ def scrub(replica: Replica) -> Iterator[int]:
         yield from _blobs(blobs)
     store.chain.newest_gap()  # So that it knows which records to miss next time.
     for version in store.chain.expected():
-        if store.chain.mend(version) and version <= store.chain.head_version:
+        if store.chain.repair(version) and version <= store.chain.head_version:
             store.note_loss(f"The record of version {version}")
         yield _FILE_COST
 
@@ -44,7 +44,7 @@ def _copy(replica: Replica) -> Iterator[int]:
             folder.read_checked(segment, scratch(segment.size))
             yield max(segment.size, _FILE_COST // 8)
     except BadDataError:
-        replica.doubt(copy)
+        replica.mark_suspect(copy)
 
 
 def _blobs(blobs: Blobs) -> Iterator[int]:

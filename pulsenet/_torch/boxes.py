@@ -57,8 +57,8 @@ class Box(NamedTuple):
         cut = max((axis for axis in axes if self.shape[axis] != self.whole[axis]), default=0)
         length, starts = math.prod(self.shape[cut:]), np.zeros(1, np.int64)
         for axis in axes[: cut + 1]:
-            places = self.corner[axis] + np.arange(self.shape[axis] if axis < cut else 1)
-            starts = np.add.outer(starts, places * math.prod(self.whole[axis + 1 :])).ravel()
+            indices = self.corner[axis] + np.arange(self.shape[axis] if axis < cut else 1)
+            starts = np.add.outer(starts, indices * math.prod(self.whole[axis + 1 :])).ravel()
         for run in range(*starts.searchsorted([start - length + 1, stop])):
             begin = int(starts[run])
             low, high = max(begin, start), min(begin + length, stop)

@@ -100,18 +100,18 @@ class Destination:
         sizes = [1, *(tensor.numel() for tensor in tensors.values())]
         _, *numbers = torch.arange(sum(sizes), device="cpu").split_with_sizes(sizes)
         numbered = zip(tensors.items(), numbers, strict=True)
-        places = convert(model, {name: own.view(each.shape) for (name, each), own in numbered})
-        if any(places[name].dtype != torch.int64 for name in givers):
+        indices = convert(model, {name: own.view(each.shape) for (name, each), own in numbered})
+        if any(indices[name].dtype != torch.int64 for name in givers):
             raise UsageError(
                 f"{next(iter(givers))!r} is computed as this model loads, so it cannot be synced. "
                 "Load the folder that `pulsenet hold` gives."
             )
         flat = torch.cat([tensor.flatten().cpu() for tensor in tensors.values()])
         flat = torch.cat([flat.new_zeros(1), flat])
-        staged = {name: flat[places[name]] for name in givers}
+        staged = {name: flat[indices[name]] for name in givers}
         self._load(folder, {givers[name]: [each] for name, each in staged.items()})
         for name, each in staged.items():
-            flat[places[name]] = each
+            flat[indices[name]] = each
         for tensor, new in zip(tensors.values(), flat.split_with_sizes(sizes)[1:], strict=True):
             write_afresh([*stretch(tensor, 0, len(new))], new, self._touch)
 

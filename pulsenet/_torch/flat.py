@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PLACE_BYTES = 4  # Places cross to or from a device as int32.
+_INDEX_BYTES = 4  # Places cross to or from a device as int32.
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -15,7 +15,7 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_sparse(changes: int, values: torch.Tensor) -> bool:
     """Whether that many of the values, with their places, weigh less than all of them."""
-    return changes * (_PLACE_BYTES + values.element_size()) < values.nbytes
+    return changes * (_INDEX_BYTES + values.element_size()) < values.nbytes
 
 
 def stretch(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
@@ -36,10 +36,10 @@ def stretch(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tenso
         start += length
 
 
-def put(tensor: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> None:
+def put(tensor: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
     """As `put_`, which torch refuses once a trainer asks for deterministic algorithms."""
     inner: list[torch.Tensor] = []
     for length in reversed(tensor.shape[1:]):
-        inner.insert(0, places % length)
-        places = places // length
-    tensor.index_put_((places, *inner), values)
+        inner.insert(0, indices % length)
+        indices = indices // length
+    tensor.index_put_((indices, *inner), values)

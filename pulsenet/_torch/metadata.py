@@ -43,7 +43,7 @@ def outline(weights: Weights, tokenizer: Any) -> object:
     return weights.adapter_config, configs, tokenizer, editable
 
 
-def companions(weights: Weights, tokenizer: Any, cast: str | None) -> Files:
+def metadata_files(weights: Weights, tokenizer: Any, cast: str | None) -> Files:
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise UsageError(
             f"A {type(tokenizer).__name__} is no tokenizer. Give one from `AutoTokenizer`."

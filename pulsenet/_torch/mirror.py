@@ -81,13 +81,13 @@ class Mirror:
         weights = self._memory[: len(self._memory) // width * width].view(new.dtype)
         if (mirror := self._earlier.pop(key, None)) is None:
             self._earlier.clear()  # The windows have shifted, and there is no room for two sets.
-            mirror, places = self._clone(new), None
+            mirror, indices = self._clone(new), None
         else:
-            places = (mirror != new).nonzero().flatten()
-            if len(places):
+            indices = (mirror != new).nonzero().flatten()
+            if len(indices):
                 mirror.copy_(new)
-        if places is not None and is_sparse(len(places), new):
-            _write_changes(weights, runs, places, new[places])
+        if indices is not None and is_sparse(len(indices), new):
+            _write_changes(weights, runs, indices, new[indices])
         else:
             _write_all(weights, runs, new)
         if mirror is not None:
@@ -106,10 +106,10 @@ class Mirror:
 
 
 def _write_changes(
-    weights: torch.Tensor, runs: list[tuple[int, int]], places: torch.Tensor, values: torch.Tensor
+    weights: torch.Tensor, runs: list[tuple[int, int]], indices: torch.Tensor, values: torch.Tensor
 ) -> None:
     starts, stops = np.array(runs).T
-    ends, within = (stops - starts).cumsum(), places.int().cpu().numpy()
+    ends, within = (stops - starts).cumsum(), indices.int().cpu().numpy()
     shifts = (stops - ends)[ends.searchsorted(within, "right")]
     weights.numpy()[within + shifts] = values.cpu().numpy()
 

@@ -17,12 +17,12 @@ from pulsenet._torch.weights import ADAPTER_FILE, MODEL_FILE, Weights, collect, 
 T = TypeVar("T")
 
 
-class Stage:
+class Outbox:
     def __init__(self, ranks: Ranks, mirror: bool) -> None:
         self._ranks, self._mirror = ranks, mirror
         self._snapshot: Snapshot | None = None
         self._file_name = MODEL_FILE
-        self._companions: dict[str, MemoryFile] = {}
+        self._metadata_files: dict[str, MemoryFile] = {}
         self._described: object = None  # What the companions were made from.
 
     def take(self, given: Any, cast: str | None, tokenizer: Any, as_adapter: bool) -> None:
@@ -51,7 +51,7 @@ class Stage:
     def send(self, publish: Callable[[dict[str, int]], T]) -> T:
         """Every rank calls it, and the first hands the files to `publish`."""
         assert self._snapshot
-        others = {name: file.descriptor for name, file in self._companions.items()}
+        others = {name: file.descriptor for name, file in self._metadata_files.items()}
         return assembly.lend(
             self._ranks, self._snapshot, lambda file: publish({**others, self._file_name: file})
         )
@@ -66,6 +66,6 @@ class Stage:
     def _describe(self, weights: Weights, tokenizer: Any, cast: str | None) -> None:
         self._file_name = ADAPTER_FILE if weights.adapter_config else MODEL_FILE
         if (outline := metadata.outline(weights, tokenizer)) != self._described:
-            files = metadata.companions(weights, tokenizer, cast)
-            self._companions = {name: MemoryFile(data) for name, data in files.items()}
+            files = metadata.metadata_files(weights, tokenizer, cast)
+            self._metadata_files = {name: MemoryFile(data) for name, data in files.items()}
             self._described = outline

@@ -11,7 +11,7 @@ import torch
 
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import PulsenetError
-from pulsenet._format.delta import Changes, decode_changes
+from pulsenet._format.delta import Delta, decode_deltas
 from pulsenet._format.hashing import digest
 from pulsenet._format.safetensors import SUFFIX
 from pulsenet._os import files
@@ -22,7 +22,7 @@ from pulsenet._torch.placement import Loader, Placement, address, addresses, pla
 
 class _Write(NamedTuple):
     storage: torch.Tensor  # All of it, flat, as integers.
-    places: torch.Tensor
+    indices: torch.Tensor
     values: torch.Tensor
 
 
@@ -52,7 +52,7 @@ class Patcher:
             self._placements = {}  # It may be all that keeps replaced weights alive.
             self._learn(folder)
         writes = defaultdict(list)
-        for each in decode_changes(data):
+        for each in decode_deltas(data):
             for write in self._writes(each):
                 writes[address(write.storage), write.storage.dtype].append(write)
         self._state = base
@@ -61,8 +61,8 @@ class Patcher:
     @torch.inference_mode()
     def apply(self, staged: Staged) -> None:
         self._state = None
-        for storage, places, values in staged.writes:
-            storage.index_copy_(0, places.to(storage.device), values.to(storage.device))
+        for storage, indices, values in staged.writes:
+            storage.index_copy_(0, indices.to(storage.device), values.to(storage.device))
         for device in {write.storage.device for write in staged.writes if write.storage.is_cuda}:
             torch.cuda.synchronize(device)
         self._state = staged.target
@@ -72,25 +72,25 @@ class Patcher:
         self._dtypes = {name: tensor.dtype for name, tensor in checkpoint.items()}
         self._placements = place(self._model, self._load, checkpoint)
 
-    def _writes(self, changes: Changes) -> Iterator[_Write]:
-        places = changes.places.astype(np.int64) + changes.start
+    def _writes(self, changes: Delta) -> Iterator[_Write]:
+        indices = changes.indices.astype(np.int64) + changes.start
         for placement in self._placements.get(changes.tensor, ()):  # Or it is another rank's.
-            inside, found = placement.locate(places)
+            inside, found = placement.locate(indices)
             view, dtype = placement.view, self._dtypes[changes.tensor]
             old, new = (
                 bits(torch.from_numpy(values[inside]).view(dtype).to(view.dtype))
                 for values in (changes.old, changes.new)
             )
             write = _Write(_storage(view), torch.from_numpy(found), new)
-            if not torch.equal(write.storage[write.places.to(view.device)].cpu(), old):
+            if not torch.equal(write.storage[write.indices.to(view.device)].cpu(), old):
                 raise PulsenetError(f"Something else has changed the engine's {changes.tensor}.")
             if len(found):
                 yield write
 
 
 def _joined(writes: list[_Write]) -> _Write:
-    places, values = [write.places for write in writes], [write.values for write in writes]
-    return _Write(writes[0].storage, torch.cat(places), torch.cat(values))
+    indices, values = [write.indices for write in writes], [write.values for write in writes]
+    return _Write(writes[0].storage, torch.cat(indices), torch.cat(values))
 
 
 def _storage(view: torch.Tensor) -> torch.Tensor:

@@ -33,9 +33,9 @@ class Placement(NamedTuple):
     strides: tuple[int, ...]
     view: torch.Tensor  # Of the model's memory, in the box's shape.
 
-    def locate(self, places: Indices) -> tuple[NDArray[np.bool_], Indices]:
+    def locate(self, indices: Indices) -> tuple[NDArray[np.bool_], Indices]:
         """Which of these weights are in the box, and where those are in the view's storage."""
-        rest, found = places - self.offset, np.full_like(places, self.view.storage_offset())
+        rest, found = indices - self.offset, np.full_like(indices, self.view.storage_offset())
         inside = rest >= 0
         for stride, size, step in self._axes():
             index, rest = np.divmod(rest, stride) if stride > 1 else (rest, rest * 0)

@@ -42,8 +42,8 @@ class Writer:
         kind, last = (pieces[0].device, pieces[0].dtype, new.dtype, len(new)), None
         if (known := self._given.pop(slot, None)) and known.kind == kind:
             last = known.values if known.hash == self._hash(pieces) else None
-        if last is not None and is_sparse(len(places := _differences(last, new)), new):
-            _write_changes(pieces, places, new, touch)
+        if last is not None and is_sparse(len(indices := _differences(last, new)), new):
+            _write_changes(pieces, indices, new, touch)
         else:
             _write_all(pieces, new, touch)
         values = new.clone() if last is None else last.copy_(new)
@@ -83,20 +83,20 @@ def _differences(old: torch.Tensor, new: torch.Tensor) -> NDArray[Any]:
     return np.flatnonzero(bits(old).numpy() != bits(new).numpy())  # Several times torch's speed.
 
 
-def _write_changes(pieces: Pieces, places: NDArray[Any], new: torch.Tensor, touch: Touch) -> None:
-    if not len(places):
+def _write_changes(pieces: Pieces, indices: NDArray[Any], new: torch.Tensor, touch: Touch) -> None:
+    if not len(indices):
         return
     starts = np.cumsum([0, *(piece.numel() for piece in pieces)])
-    counts = np.diff(places.searchsorted(starts))
-    within = torch.from_numpy(places - starts[:-1].repeat(counts))
+    counts = np.diff(indices.searchsorted(starts))
+    within = torch.from_numpy(indices - starts[:-1].repeat(counts))
     if not pieces[0].is_cpu:
         within = _beside(pieces[0], within.int()).long()
-    values = _as(pieces[0], torch.from_numpy(bits(new).numpy()[places]).view(new.dtype))
+    values = _as(pieces[0], torch.from_numpy(bits(new).numpy()[indices]).view(new.dtype))
     touch()
     shares = (each.split_with_sizes(counts.tolist()) for each in (within, values))
-    for piece, count, own_places, own_values in zip(pieces, counts, *shares, strict=True):
+    for piece, count, own_indices, own_values in zip(pieces, counts, *shares, strict=True):
         if count:
-            put(bits(piece), own_places, own_values)
+            put(bits(piece), own_indices, own_values)
 
 
 def _write_all(pieces: Pieces, new: torch.Tensor, touch: Touch) -> None:

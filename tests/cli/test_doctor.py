@@ -73,7 +73,7 @@ def test_the_remembered_ticket_is_checked(failures, port):
     home.save_identity(data, home.peer_identity(data, ticket))
     other = Ticket(invitation.invite(signing.new_secret(), "fleet"), ())
     assert "another channel" in failures(encode_ticket(other))["ticket"]
-    revocations = invitations.Revocations(data, ticket.membership.channel)
+    revocations = invitations.Revocations(data, ticket.credential.channel)
     revoked = invitation.sign_revocation(SECRET, invitation.Revocation("fleet", 0))
     revocations.save(revocations.add([revoked]))
     assert "is revoked" in failures()["ticket"]

@@ -68,5 +68,5 @@ async def _untouched_copy(node: Node, request: Locate) -> Copy:
             if not is_touched and str(copy.folder.path) != reported:
                 return copy
             suspect, reported = copy, None
-            replica.doubt(copy)
+            replica.mark_suspect(copy)
             node.changes.notify()

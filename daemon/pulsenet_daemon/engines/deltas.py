@@ -20,7 +20,7 @@ class _Shared:
     users: int = 0
 
 
-class Stage:
+class DeltaFiles:
     def __init__(self) -> None:
         self._files: dict[tuple[Path, Path], _Shared] = {}
 

@@ -9,7 +9,7 @@ import trio
 from pulsenet._errors import PulsenetError
 from pulsenet._format.control import EngineStatus
 from pulsenet._store.replica import Replica
-from pulsenet_daemon.engines.deltas import Stage
+from pulsenet_daemon.engines.deltas import DeltaFiles
 from pulsenet_daemon.engines.engine import Engine
 from pulsenet_daemon.engines.hook import Hook
 from pulsenet_daemon.engines.switcher import Switcher
@@ -17,7 +17,7 @@ from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.tasks import Changes
 
 if TYPE_CHECKING:
-    from pulsenet_daemon.engines.http_engine import Server
+    from pulsenet_daemon.engines.http_engine import HttpEngine
 
 
 class Engines:
@@ -76,14 +76,14 @@ def examine(kind: str, url: str, key: str | None = None) -> str | None:
     return trio.run(ask)
 
 
-def _servers(settings: Settings) -> "list[Server]":
+def _servers(settings: Settings) -> "list[HttpEngine]":
     if not settings.engines:
         return []  # And so httpx is not loaded.
     from pulsenet_daemon.engines.sglang import Sglang
     from pulsenet_daemon.engines.vllm import Vllm
 
-    stage = Stage()
+    delta_files = DeltaFiles()
     return [
-        Vllm(url, settings, stage) if kind == "vllm" else Sglang(url, settings)
+        Vllm(url, settings, delta_files) if kind == "vllm" else Sglang(url, settings)
         for kind, url in settings.engines
     ]

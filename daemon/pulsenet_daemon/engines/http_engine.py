@@ -11,7 +11,7 @@ import trio
 
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet_daemon.engines.builds import Builds, build_in, read_config
-from pulsenet_daemon.engines.client import RejectedError, Routes
+from pulsenet_daemon.engines.client import EngineClient, RejectedError
 from pulsenet_daemon.engines.compatibility import Build, Config, misfit, structure_of
 from pulsenet_daemon.engines.engine import RefusedError, Switched, Version
 from pulsenet_daemon.settings import Settings
@@ -23,10 +23,10 @@ FAILED = "failed"  # The label of an engine whose load has failed.
 _FINISHING_SECONDS = 1  # That a node which is told to stop gives a switch under way.
 
 
-class Server(ABC):
+class HttpEngine(ABC):
     uses_previous = True
 
-    def __init__(self, routes: Routes, settings: Settings) -> None:
+    def __init__(self, routes: EngineClient, settings: Settings) -> None:
         self.routes, self.name, self.settings = routes, routes.name, settings
         self._builds = Builds(settings.data_dir)
         self._told: Build | None = None

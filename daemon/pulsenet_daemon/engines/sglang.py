@@ -4,9 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from pulsenet_daemon.engines.client import Routes
+from pulsenet_daemon.engines.client import EngineClient
 from pulsenet_daemon.engines.compatibility import Config
-from pulsenet_daemon.engines.http_engine import Server
+from pulsenet_daemon.engines.http_engine import HttpEngine
 from pulsenet_daemon.settings import Settings
 
 _IF_ABSENT = "Give the URL of an SGLang server, and not of a router in front of it."
@@ -18,9 +18,9 @@ class _ModelInfo(msgspec.Struct):
     model_type: str | None = None
 
 
-class Sglang(Server):
+class Sglang(HttpEngine):
     def __init__(self, url: str, settings: Settings) -> None:
-        super().__init__(Routes("sglang", url, settings.engine_key, _IF_ABSENT), settings)
+        super().__init__(EngineClient("sglang", url, settings.engine_key, _IF_ABSENT), settings)
 
     async def label(self) -> str:
         return (await self.routes.get("/model_info", _ModelInfo)).weight_version or ""

@@ -78,7 +78,7 @@ class Switcher:
                     await self._switch_or_go_back(new, previous)
             self._failure, self._tried, self._repairs = None, None, repairs
         except BadDataError:
-            self._replica.doubt(copy)
+            self._replica.mark_suspect(copy)
         except PulsenetError as error:
             self._failure = str(error)
         self._retrying.next_pause()

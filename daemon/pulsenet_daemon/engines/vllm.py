@@ -10,11 +10,11 @@ import trio
 
 from pulsenet._errors import PulsenetError
 from pulsenet._patch.delta import NotSparseError
-from pulsenet_daemon.engines.client import RejectedError, Routes
+from pulsenet_daemon.engines.client import EngineClient, RejectedError
 from pulsenet_daemon.engines.compatibility import Config
-from pulsenet_daemon.engines.deltas import Stage
+from pulsenet_daemon.engines.deltas import DeltaFiles
 from pulsenet_daemon.engines.engine import Version
-from pulsenet_daemon.engines.http_engine import FAILED, Patch, Server
+from pulsenet_daemon.engines.http_engine import FAILED, HttpEngine, Patch
 from pulsenet_daemon.settings import Settings
 
 log = logging.getLogger("pulsenet.node")
@@ -68,10 +68,10 @@ class _DeclinedError(RejectedError):
     """The plug-in could not do it."""
 
 
-class Vllm(Server):
-    def __init__(self, url: str, settings: Settings, stage: Stage) -> None:
-        super().__init__(Routes("vllm", url, settings.engine_key, _IF_ABSENT), settings)
-        self._stage, self._ranks, self._chances = stage, 1, 0
+class Vllm(HttpEngine):
+    def __init__(self, url: str, settings: Settings, delta_files: DeltaFiles) -> None:
+        super().__init__(EngineClient("vllm", url, settings.engine_key, _IF_ABSENT), settings)
+        self._delta_files, self._ranks, self._chances = delta_files, 1, 0
 
     async def label(self) -> str:
         return (await self.routes.get("/weight_info", _WeightInfo)).weight_version or ""
@@ -127,7 +127,7 @@ class Vllm(Server):
 
     async def _hand_over(self, old: Version, new: Version) -> None:
         """The ranks read and check the changes while they go on serving."""
-        async with self._stage.changes(old.folder, new.folder) as (path, digest):
+        async with self._delta_files.changes(old.folder, new.folder) as (path, digest):
             answers = await self._call(
                 "pulsenet_stage",
                 changes=str(self.seen(path)),

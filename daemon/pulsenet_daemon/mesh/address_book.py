@@ -59,7 +59,7 @@ class Entry:
         return (self.contact.role == "relay") + any(map(is_public, self.addresses))
 
 
-class Book:
+class AddressBook:
     def __init__(self, data_dir: Path, neighbours: Neighbours, changes: Changes) -> None:
         self._data_dir, self._neighbours, self._changes = data_dir, neighbours, changes
         self._saved = home.read_contacts(data_dir)
@@ -90,7 +90,7 @@ class Book:
     def note_link(self, neighbour: Neighbour) -> None:
         """Call it as a link begins, and as it ends."""
         role = "trainer" if neighbour.is_trainer else neighbour.hello.role
-        contact = _tidied(Contact(neighbour.id, role, neighbour.hello.addresses))
+        contact = _normalized(Contact(neighbour.id, role, neighbour.hello.addresses))
         entry = self._entry(contact)
         entry.contact, entry.met_at, entry.is_remembered = contact, trio.current_time(), True
         entry.failures, entry.error = 0, None
@@ -99,7 +99,7 @@ class Book:
         self._meetings += 1
 
     def hear(self, contacts: Iterable[Contact]) -> None:
-        for contact in map(_tidied, contacts):
+        for contact in map(_normalized, contacts):
             if contact.addresses and contact.id not in self._neighbours:
                 entry = self._entry(contact)
                 if entry.contact.addresses != contact.addresses:  # Worth a try at once.
@@ -131,7 +131,7 @@ class Book:
         told: dict[str, Contact] = {}
         backoff, told_at, all_told_at = Backoff(first=0.25, longest=30), -math.inf, None
         while True:
-            is_short = not neighbour.place or neighbour.place.links <= degree.WANTED
+            is_short = not neighbour.position or neighbour.position.links <= degree.WANTED
             is_due = backoff.is_due if is_short else trio.current_time() > told_at + _RETELL_SECONDS
             if not is_due or all_told_at == self._meetings:
                 yield []
@@ -166,6 +166,6 @@ class Book:
         return self._entries.setdefault(contact.id, Entry(contact))
 
 
-def _tidied(contact: Contact) -> Contact:
+def _normalized(contact: Contact) -> Contact:
     own = [address for address in contact.addresses if address.endswith(f"/p2p/{contact.id}")]
     return Contact(contact.id, contact.role, for_others(own)[:_MOST_ADDRESSES])

@@ -1,4 +1,4 @@
-"""Both ends prove membership before anything else. The dialler goes first.
+"""Both ends prove membership before anything else. The dialer goes first.
 
 So a stranger who connects learns nothing but that it was refused.
 """
@@ -12,8 +12,8 @@ from pulsenet._format import messages
 from pulsenet._format.invitation import Invitation
 from pulsenet._format.wire import GREETING_BYTES, Hello, Refusal
 from pulsenet_daemon.mesh import degree
-from pulsenet_daemon.mesh.address_book import Book
-from pulsenet_daemon.mesh.membership import Standing
+from pulsenet_daemon.mesh.address_book import AddressBook
+from pulsenet_daemon.mesh.membership import Membership
 from pulsenet_daemon.mesh.neighbours import Admitted, Neighbours
 from pulsenet_daemon.p2p.transport import LinkError, Stream
 
@@ -22,25 +22,25 @@ class RefusedError(LinkError):
     """The other end answered, and said why not."""
 
 
-class Door:
+class Admission:
     def __init__(
         self,
-        standing: Standing,
+        membership: Membership,
         neighbours: Neighbours,
-        book: Book,
+        book: AddressBook,
         hello: Callable[[bytes, bytes | None], Hello],  # Given the proof and a revocation.
     ) -> None:
-        self._standing, self._neighbours, self._book = standing, neighbours, book
-        self._membership, self._hello = standing.membership, hello
+        self._membership, self._neighbours, self._book = membership, neighbours, book
+        self._credential, self._hello = membership.credential, hello
 
     async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
-        entry, proof = self._book.get(peer_id), self._membership.prove(own_id, peer_id)
+        entry, proof = self._book.get(peer_id), self._credential.prove(own_id, peer_id)
         own = messages.encode(self._hello(proof, entry.revocation if entry else None))
         if dialled:
             await stream.send(own)
         try:
             hello = await self._hear(stream, dialled)
-            invited = self._membership.check(hello.invitation, hello.proof, peer_id, own_id)
+            invited = self._credential.check(hello.invitation, hello.proof, peer_id, own_id)
         except NewerFormatError as error:
             await _send(stream, Refusal("It runs an older pulsenet, and must be upgraded."))
             raise LinkError(str(error)) from error
@@ -51,7 +51,7 @@ class Door:
             raise LinkError(f"it is no member of this channel: {error}") from error
         await self._learn(hello.revocation)
         if entry:  # A host that this node dials never reads a refusal, so the next hello tells it.
-            entry.revocation = self._standing.revocations.ending(invited)
+            entry.revocation = self._membership.revocations.ending(invited)
         if refusal := self._objection(peer_id, hello, invited):
             await _send(stream, refusal)
             raise LinkError(f"this node refused it: {refusal.reason}")
@@ -71,12 +71,12 @@ class Door:
 
     async def _learn(self, revocation: bytes | None) -> None:
         with suppress(BadDataError, NewerFormatError):
-            await self._standing.learn([revocation] if revocation else [])
+            await self._membership.learn([revocation] if revocation else [])
 
     def _objection(self, peer_id: str, hello: Hello, invited: Invitation) -> Refusal | None:
-        if fault := self._standing.fault_of(invited, time.time()):
-            return Refusal(fault, revocation=self._standing.revocations.ending(invited))
-        if self._standing.is_revoked:
+        if fault := self._membership.fault_of(invited, time.time()):
+            return Refusal(fault, revocation=self._membership.revocations.ending(invited))
+        if self._membership.is_revoked:
             return Refusal("It is no longer a member.")
         if self._neighbours.offence_of(peer_id):
             return Refusal("It was sent bad data lately. Run `pulsenet verify`.")

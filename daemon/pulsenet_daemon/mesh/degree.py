@@ -19,7 +19,7 @@ _WAYS_KEPT = 3
 _NEAR_WAYS_KEPT = 2
 
 
-class Tie(NamedTuple):
+class LinkFacts(NamedTuple):
     """A link, or a dial that is under way."""
 
     was_dialled: bool = True
@@ -29,32 +29,32 @@ class Tie(NamedTuple):
     is_close: bool = False  # By its address.
 
 
-def seeks_any(ties: Sequence[Tie]) -> bool:
-    roomy = sum(tie.links <= CROWD for tie in ties)
-    chosen = sum(tie.was_dialled for tie in ties)
-    return len(ties) < CROWD and (roomy < WANTED or chosen < _CHOSEN_WANTED)
+def seeks_any(links: Sequence[LinkFacts]) -> bool:
+    roomy = sum(link.links <= CROWD for link in links)
+    chosen = sum(link.was_dialled for link in links)
+    return len(links) < CROWD and (roomy < WANTED or chosen < _CHOSEN_WANTED)
 
 
-def seeks_close(ties: Sequence[Tie]) -> bool:
+def seeks_close(links: Sequence[LinkFacts]) -> bool:
     """A site's hosts must be linked among themselves to share what one of them has fetched."""
-    return len(ties) < CROWD and sum(tie.is_close for tie in ties) < _CLOSE_WANTED
+    return len(links) < CROWD and sum(link.is_close for link in links) < _CLOSE_WANTED
 
 
-def seeks_far(ties: Sequence[Tie]) -> bool:
+def seeks_far(links: Sequence[LinkFacts]) -> bool:
     """For a site's gateway, which would otherwise need a copy of its own from the trainer."""
-    far = sum(not tie.is_near for tie in ties)
-    return far < _FAR_WANTED and len(ties) < CROWD + _FAR_WANTED
+    far = sum(not link.is_near for link in links)
+    return far < _FAR_WANTED and len(links) < CROWD + _FAR_WANTED
 
 
-def chance_to_leave(tie: Tie, others: Sequence[Tie], is_gateway: bool = True) -> float:
+def chance_to_leave(link: LinkFacts, others: Sequence[LinkFacts], is_gateway: bool = True) -> float:
     """For one tick. All decide alone, so each goes only with the share that is too many."""
     ways = [other for other in others if not other.is_child]
-    if tie.is_near:
+    if link.is_near:
         has_like = sum(way.is_near for way in ways) >= _NEAR_WAYS_KEPT
     else:
         has_like = not is_gateway or sum(not way.is_near for way in ways) >= _FAR_WANTED
     can_go = len(ways) >= _WAYS_KEPT and has_like
-    if not (tie.was_dialled and tie.links > WANTED and can_go):
+    if not (link.was_dialled and link.links > WANTED and can_go):
         return 0
-    most = max(tie.links, len(others) + 1)
+    most = max(link.links, len(others) + 1)
     return max(most - CROWD, 0) / most

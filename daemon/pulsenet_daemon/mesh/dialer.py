@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 import trio
 
 from pulsenet_daemon.mesh import degree
-from pulsenet_daemon.mesh.address_book import Book, Entry
+from pulsenet_daemon.mesh.address_book import AddressBook, Entry
 from pulsenet_daemon.mesh.addresses import closeness
 from pulsenet_daemon.mesh.admission import RefusedError
-from pulsenet_daemon.mesh.degree import Tie
-from pulsenet_daemon.mesh.membership import Standing
+from pulsenet_daemon.mesh.degree import LinkFacts
+from pulsenet_daemon.mesh.membership import Membership
 from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.p2p.transport import LinkError, Transport
@@ -27,26 +27,26 @@ _MOST_FAILURES = 200  # About an hour. A rented host's address soon belongs to s
 _MOST_ERRORS_SHOWN = 3
 
 
-class Dialler:
+class Dialer:
     def __init__(
         self,
         own_id: str,
-        book: Book,
+        book: AddressBook,
         neighbours: Neighbours,
         tree: Tree,
-        standing: Standing,
+        membership: Membership,
         changes: Changes,
     ) -> None:
         self._own_id = own_id
         self._book, self._neighbours, self._tree = book, neighbours, tree
-        self._standing, self._changes = standing, changes
+        self._membership, self._changes = membership, changes
         self._dialling: set[Entry] = set()
         self._probing = Backoff(first=_PROBE_SECONDS, longest=_PROBE_SECONDS, jitter=0.5)
 
     @property
     def all_failed(self) -> bool:
         """As far as a node that has just started need wait to hear."""
-        return self._standing.is_revoked or (
+        return self._membership.is_revoked or (
             all(entry.error for entry in self._dialling)
             and all(entry.error for entry in self._others() if entry.given)
             and (any(entry.error for entry in self._others()) or not self._others())
@@ -69,7 +69,7 @@ class Dialler:
         async with trio.open_nursery() as nursery:
             while True:
                 changed = self._changes.upcoming
-                while not self._standing.is_revoked and (entry := self._next(transport)):
+                while not self._membership.is_revoked and (entry := self._next(transport)):
                     self._dialling.add(entry)
                     nursery.start_soon(self._dial, transport, entry)
                 await changed.wait()
@@ -77,12 +77,12 @@ class Dialler:
     def thin_out(self) -> None:
         """Call it once a tick. It leaves at most one neighbour."""
         now = trio.current_time()
-        ties = {neighbour: _tie(neighbour) for neighbour in self._neighbours}
-        for neighbour, tie in ties.items():
+        links = {neighbour: _facts_of(neighbour) for neighbour in self._neighbours}
+        for neighbour, link in links.items():
             entry = self._book.get(neighbour.id)
             if entry and not entry.is_pinned and now > entry.left_at + _STAY_AWAY_SECONDS:
-                others = [each for other, each in ties.items() if other is not neighbour]
-                if random.random() < degree.chance_to_leave(tie, others, self._tree.is_gateway):
+                others = [each for other, each in links.items() if other is not neighbour]
+                if random.random() < degree.chance_to_leave(link, others, self._tree.is_gateway):
                     entry.left_at = now
                     neighbour.drop()
                     return
@@ -108,18 +108,22 @@ class Dialler:
             return None
 
         own = transport.addresses
-        ties = [_tie(n, closeness(own, n.hello.addresses) > 0) for n in linked]
+        links = [_facts_of(n, closeness(own, n.hello.addresses) > 0) for n in linked]
         pending = (entry for entry in self._dialling if entry.id not in self._neighbours)
-        ties += [Tie(is_close=closeness(own, entry.addresses) > 0) for entry in pending]
+        links += [LinkFacts(is_close=closeness(own, entry.addresses) > 0) for entry in pending]
         close = {entry: closeness(own, entry.addresses) for entry in free if not entry.is_trainer}
-        if degree.seeks_close(ties) and any(close.values()):
+        if degree.seeks_close(links) and any(close.values()):
             return _likeliest(filter(close.get, close), lambda entry: close[entry])
-        if self._tree.parent and self._tree.is_gateway and degree.seeks_far(ties):
+        if self._tree.parent and self._tree.is_gateway and degree.seeks_far(links):
             return _likeliest([entry for entry in free if not close.get(entry)] or free)
-        if degree.seeks_any(ties):
+        if degree.seeks_any(links):
             return _likeliest(free)
         # Each side of a partition soon has links enough, and would never look for the other.
-        if not self._tree.reaches_trainer and self._probing.is_due and len(ties) < 2 * degree.CROWD:
+        if (
+            not self._tree.reaches_trainer
+            and self._probing.is_due
+            and len(links) < 2 * degree.CROWD
+        ):
             self._probing.next_pause()
             return random.choice(free)
         return None
@@ -165,6 +169,6 @@ def _likeliest(entries: Iterable[Entry], merit: Callable[[Entry], int] = Entry.p
     return min(entries, key=lambda e: (e.failures, e.is_trainer, -merit(e), random.random()))
 
 
-def _tie(neighbour: Neighbour, is_close: bool = False) -> Tie:
-    links = neighbour.place.links if neighbour.place else 0
-    return Tie(neighbour.was_dialled, links, neighbour.is_child, neighbour.is_near, is_close)
+def _facts_of(neighbour: Neighbour, is_close: bool = False) -> LinkFacts:
+    links = neighbour.position.links if neighbour.position else 0
+    return LinkFacts(neighbour.was_dialled, links, neighbour.is_child, neighbour.is_near, is_close)

@@ -17,7 +17,7 @@ LOST_SECONDS = 45
 _ROUNDING_SECONDS = 3  # Each node on the way rounds the age down.
 
 
-class Pulse:
+class Heartbeats:
     def __init__(self, channel: bytes, changes: Changes) -> None:
         self._channel, self._changes = channel, changes
         self._newest, self._signed = Heartbeat(0), b""
@@ -54,13 +54,13 @@ class Pulse:
             self._take(heartbeat, sign_heartbeat(secret, heartbeat), 0)
             self._own_at = trio.current_time()
 
-    def hear(self, pulse: wire.Pulse) -> None:
-        if pulse.heartbeat == self._signed:
+    def hear(self, heartbeats: wire.Beat) -> None:
+        if heartbeats.heartbeat == self._signed:
             return
         with suppress(NewerFormatError):
-            heartbeat = verify_heartbeat(self._channel, pulse.heartbeat)
+            heartbeat = verify_heartbeat(self._channel, heartbeats.heartbeat)
             if heartbeat.number > self._newest.number:
-                self._take(heartbeat, pulse.heartbeat, pulse.age)
+                self._take(heartbeat, heartbeats.heartbeat, heartbeats.age)
                 if self._made_at > self._began + _ROUNDING_SECONDS:  # Not a dead predecessor's.
                     self._rival_at = self._made_at
 
@@ -68,7 +68,7 @@ class Pulse:
         told = b""
         while True:
             before, told = told, self._signed
-            yield [] if told == before else [wire.Pulse(told, min(int(self._silence), 2**32))]
+            yield [] if told == before else [wire.Beat(told, min(int(self._silence), 2**32))]
 
     @property
     def _silence(self) -> float:

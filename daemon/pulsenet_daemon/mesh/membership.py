@@ -8,7 +8,7 @@ from pathlib import Path
 import trio
 
 from pulsenet._format import wire
-from pulsenet._format.invitation import Invitation, Membership, verify_invitation
+from pulsenet._format.invitation import Credential, Invitation, verify_invitation
 from pulsenet._store.invitations import Revocations
 from pulsenet._wording import moment
 from pulsenet_daemon.mesh.feeds import Feed, batches
@@ -20,13 +20,13 @@ log = logging.getLogger("pulsenet.network")
 _REMEDY = "Run `pulsenet invite` on the trainer, and join again with the new ticket."
 
 
-class Standing:
+class Membership:
     def __init__(
-        self, data_dir: Path, membership: Membership, neighbours: Neighbours, changes: Changes
+        self, data_dir: Path, credential: Credential, neighbours: Neighbours, changes: Changes
     ) -> None:
-        self.membership, self._neighbours, self._changes = membership, neighbours, changes
-        self.invitation = verify_invitation(membership.channel, membership.invitation)
-        self.revocations = Revocations(data_dir, membership.channel)
+        self.credential, self._neighbours, self._changes = credential, neighbours, changes
+        self.invitation = verify_invitation(credential.channel, credential.invitation)
+        self.revocations = Revocations(data_dir, credential.channel)
         self._revoked_at: dict[str, float] = {}
         self._logged: str | None = None
 

@@ -12,7 +12,16 @@ from pulsenet._format import limits, messages
 from pulsenet._format.bitsets import bits_of
 from pulsenet._format.holdings import Holdings, Part
 from pulsenet._format.invitation import TRAINER, Invitation
-from pulsenet._format.wire import GetMerge, Have, Hello, Member, Place, Report, Request, Wishes
+from pulsenet._format.wire import (
+    GetMerge,
+    Have,
+    Hello,
+    Member,
+    MergeRequests,
+    Report,
+    Request,
+    TreePosition,
+)
 from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL, Link, LinkError, Stream
 
 log = logging.getLogger("pulsenet.network")
@@ -41,8 +50,8 @@ class Neighbour:
         self.is_linked = True
         self.is_near = False  # In this node's site, as the tree has it.
         self.report: Report | None = None
-        self.place: Place | None = None
-        self.wishes = Wishes()
+        self.position: TreePosition | None = None
+        self.merge_requests = MergeRequests()
         self.members: dict[str, Member] = {}  # On its side of the tree.
         self.is_watching = self.has_told_all = False
         self.head = 0
@@ -57,11 +66,11 @@ class Neighbour:
 
     @property
     def is_child(self) -> bool:
-        return bool(self.place and self.place.is_child)
+        return bool(self.position and self.position.is_child)
 
     @property
     def is_gateway(self) -> bool:
-        return not self.place or self.place.way.gateway == self.id
+        return not self.position or self.position.way.gateway == self.id
 
     @property
     def holdings(self) -> Holdings:

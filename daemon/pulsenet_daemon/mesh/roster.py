@@ -15,9 +15,9 @@ import trio
 from pulsenet._format import limits
 from pulsenet._format.control import OUT_OF_TOUCH, PeerStatus
 from pulsenet._format.wire import ENTRIES_PER_MESSAGE, Member, Roster, Watch
-from pulsenet_daemon.mesh.address_book import Book
+from pulsenet_daemon.mesh.address_book import AddressBook
 from pulsenet_daemon.mesh.feeds import Feed, batches, on_change
-from pulsenet_daemon.mesh.membership import Standing
+from pulsenet_daemon.mesh.membership import Membership
 from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.tasks import Changes
@@ -33,11 +33,16 @@ class Fleet:
         own: Callable[[], Member],
         neighbours: Neighbours,
         tree: Tree,
-        book: Book,
-        standing: Standing,
+        book: AddressBook,
+        membership: Membership,
         changes: Changes,
     ) -> None:
-        self._own, self._neighbours, self._tree, self._standing = own, neighbours, tree, standing
+        self._own, self._neighbours, self._tree, self._membership = (
+            own,
+            neighbours,
+            tree,
+            membership,
+        )
         self._book = book
         self.changes = changes.branch()
         self._lost: dict[str, tuple[float, PeerStatus]] = {}  # Oldest first.
@@ -63,11 +68,11 @@ class Fleet:
 
     def statuses(self) -> list[PeerStatus]:
         """Of the others. One that has gone is listed a while longer, since it may be restarting."""
-        if self._standing.fault:  # It is this node that is out of touch.
+        if self._membership.fault:  # It is this node that is out of touch.
             return []
         since, now = trio.current_time() - LATELY_SECONDS, time.time()
         lost = (peer for when, peer in self._lost.values() if when > since)
-        found = {p.id: p for p in lost if not self._standing.was_just_revoked(p.invitation)}
+        found = {p.id: p for p in lost if not self._membership.was_just_revoked(p.invitation)}
         for neighbour in self._neighbours.linked():
             found |= {m.id: status_of(m, now) for m in neighbour.members.values()}
         for each in self._neighbours.linked():

@@ -2,7 +2,7 @@
 
 import trio
 
-from pulsenet._format.wire import Place
+from pulsenet._format.wire import TreePosition
 from pulsenet_daemon.mesh.feeds import Feed, on_change
 from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
 from pulsenet_daemon.mesh.routes import Offer, choose_way, own_way
@@ -44,18 +44,20 @@ class Tree:
             self._root_since = None if self.parent else trio.current_time()
         # A busy host can make one link look far. Both ends agree on the gateway in any case.
         for each in self._neighbours.linked():
-            each.is_near = bool(each.place and each.place.way.gateway == self._way.gateway)
+            each.is_near = bool(each.position and each.position.way.gateway == self._way.gateway)
 
     def feed(self, neighbour: Neighbour) -> Feed:
-        def place() -> Place:
-            return Place(self._way, len(self._neighbours.linked()), neighbour is self.parent)
+        def position() -> TreePosition:
+            return TreePosition(self._way, len(self._neighbours.linked()), neighbour is self.parent)
 
-        return on_change(place)
+        return on_change(position)
 
     def _choose_parent(self) -> None:
         usable = {n.id: n for n in self._neighbours if not (n.is_child or n.conflict)}
         usable = {key: n for key, n in usable.items() if not n.seems_frozen} or usable
-        offers = (Offer(n.id, n.place.way, n.link.round_trip) for n in usable.values() if n.place)
+        offers = (
+            Offer(n.id, n.position.way, n.link.round_trip) for n in usable.values() if n.position
+        )
         former = self.parent.id if self.parent else None
         way, chosen = choose_way(self._own_id, offers, former, self.is_ailing)
         parent = usable[chosen] if chosen else None

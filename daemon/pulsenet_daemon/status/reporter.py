@@ -38,8 +38,8 @@ class Describer:
                 is_unserved=node.had != node.verified,
                 idle_seconds=node.reconciler.idle_seconds,
                 neighbours=count,
-                dial_error=None if count else node.dialler.error,
-                trainer=None if node.is_trainer else node.pulse.trainer,
+                dial_error=None if count else node.dialer.error,
+                trainer=None if node.is_trainer else node.heartbeats.trainer,
                 is_taken_over=node.authority.is_unrecovered,
                 last_linked=node.replica.store.chain.head_version,
             )
@@ -52,14 +52,14 @@ class Describer:
         copy, current = node.replica.copy, node.replica.current
         state, reason = self.condition()
         peers = node.fleet.statuses()
-        if node.pulse.trainer == "stopped":  # On purpose, so it needs nobody's attention.
+        if node.heartbeats.trainer == "stopped":  # On purpose, so it needs nobody's attention.
             peers = [peer for peer in peers if peer.role != "trainer"]
         return Status(
             id=node.id,
             name=node.settings.name,
-            channel=node.standing.membership.channel.hex(),
+            channel=node.membership.credential.channel.hex(),
             role=node.settings.role,
-            invitation=node.standing.invitation.name,
+            invitation=node.membership.invitation.name,
             state=state,
             reason=reason,
             head=node.heads.newest,
@@ -70,13 +70,13 @@ class Describer:
             serving=node.serving,
             addresses=node.transport.addresses,
             peers=peers,
-            unreachable=node.dialler.unreachable,
+            unreachable=node.dialer.unreachable,
             bytes_sent=node.transport.bytes_sent,
             bytes_received=node.transport.bytes_received,
             repairs=node.replica.repairs,
             progress=node.activity.progress,
-            trainer="running" if node.is_trainer else node.pulse.trainer,
-            trainer_seen=None if (age := node.pulse.age) is None else time.time() - age,
+            trainer="running" if node.is_trainer else node.heartbeats.trainer,
+            trainer_seen=None if (age := node.heartbeats.age) is None else time.time() - age,
             nonfinite=copy.record.nonfinite if copy else 0,
             exact=copy.record.exact if copy else True,
             residual=copy.record.residual if copy else 0,
@@ -101,7 +101,7 @@ class Describer:
             id=node.id,
             name=node.settings.name,
             role=node.settings.role,
-            invitation=node.standing.invitation.name,
+            invitation=node.membership.invitation.name,
             state=report.state,
             reason=reason and reason[:MEMBER_REASON_LENGTH],
             version=report.version,
@@ -123,7 +123,7 @@ class Describer:
     @property
     def _fault(self) -> str | None:
         node = self._node
-        own = node.standing.fault or node.reconciler.fault or node.heads.fault
+        own = node.membership.fault or node.reconciler.fault or node.heads.fault
         return own or node.conflict or self._objection or node.engines.fault or node.watch_fault
 
     @property
@@ -138,12 +138,12 @@ class Describer:
     def hello(self, proof: bytes, revocation: bytes | None) -> Hello:
         node = self._node
         return Hello(
-            invitation=node.standing.membership.invitation,
+            invitation=node.membership.credential.invitation,
             proof=proof,
             name=node.settings.name,
             role=node.settings.role,
             addresses=tuple(node.transport.addresses[: limits.ADDRESSES]),
-            revocations=node.standing.revocations.summary,
+            revocations=node.membership.revocations.summary,
             revocation=revocation,
         )
 

@@ -24,8 +24,8 @@ from pulsenet._store.replica import Replica
 from pulsenet._store.retention.space import NoRoomError
 from pulsenet_daemon.sync.gatherer import Gatherer, Recipe, UnavailableError
 from pulsenet_daemon.sync.journal import Stopwatch
-from pulsenet_daemon.sync.merge_estimate import RECORDS_SAMPLED, hope
-from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.sync.merge_estimate import RECORDS_SAMPLED, estimate_merge
+from pulsenet_daemon.sync.merge_requests import MergeRequester
 from pulsenet_daemon.tasks import Activity, explained
 from pulsenet_daemon.transfer.downloads import Downloads
 
@@ -40,12 +40,12 @@ class Builder:
         replica: Replica,
         gatherer: Gatherer,
         downloads: Downloads,
-        wishing: Wishing,
+        requester: MergeRequester,
         activity: Activity,
         seed: Path | None,
     ) -> None:
         self._replica, self._chain = replica, replica.store.chain
-        self._gatherer, self._downloads, self._wishing = gatherer, downloads, wishing
+        self._gatherer, self._downloads, self._requester = gatherer, downloads, requester
         self._activity, self._unread_seed = activity, seed
         self._no_room: NoRoomError | None = None
 
@@ -53,13 +53,13 @@ class Builder:
         """The newest version that can be made, if that is `lowest` or later."""
         await self._read_seed()
         failed: Failed = set()
-        may_wish, self._no_room = True, None
+        may_request, self._no_room = True, None
         while route := (  # A search from the head ends at a recovery, or at a lost record.
             await self._plan(lowest, self._chain.head_version, failed)
             or await self._plan(lowest, lowest, failed)
         ):
-            if may_wish and await self._wish_to_better(route):
-                may_wish = False
+            if may_request and await self._request_better(route):
+                may_request = False
             elif folder := await self._follow(route, failed, stopwatch):
                 self._gatherer.seed = self._unread_seed = None
                 return route.target, folder
@@ -92,7 +92,7 @@ class Builder:
         same = (each.version for each in self._chain.history() if each.state == seed.manifest.state)
         return next(same, BASE_VERSION)
 
-    async def _wish_to_better(self, route: Route) -> bool:
+    async def _request_better(self, route: Route) -> bool:
         """Say whether it has waited for a merged patch."""
         copy = self._replica.copy
         base = copy.record.version if copy else await trio.to_thread.run_sync(self._seed_version)
@@ -100,10 +100,10 @@ class Builder:
             return False
         steps = min(route.target.version - base, RECORDS_SAMPLED)
         newest = list(islice(self._chain.history(route.target.version), steps))
-        if found := hope(base, newest, route.cost):
+        if found := estimate_merge(base, newest, route.cost):
             with self._activity.showing("Waiting for a merged patch") as on_progress:
                 on_progress(0, 0)
-                await self._wishing.wait_for(found)
+                await self._requester.wait_for(found)
         return found is not None
 
     async def _plan(
@@ -154,7 +154,7 @@ class Builder:
         await self._activity.run(activity, partial(draft.fill, recipe.make))
         if draft.missing:
             if route.start.kind is Kind.OWN_COPY and self._replica.current:
-                self._replica.doubt()
+                self._replica.mark_suspect()
                 await self._activity.run("Checking the weights", self._replica.inspect)
             await self._downloads.take_stock()
             raise UnavailableError([route.start])

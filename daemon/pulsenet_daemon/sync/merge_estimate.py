@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pulsenet._format.holdings import Span
 from pulsenet._format.record import Record
-from pulsenet._format.wire import Wish
+from pulsenet._format.wire import MergeRequest
 
 RECORDS_SAMPLED = 32
 
@@ -18,12 +18,12 @@ _WAIT_SECONDS = 10
 _BYTES_WORTH_A_SECOND = 5e6
 
 
-class Hope(NamedTuple):
-    wish: Wish
+class Estimate(NamedTuple):
+    request: MergeRequest
     seconds: float
 
 
-def hope(base: int, newest: Sequence[Record], cost: float) -> Hope | None:
+def estimate_merge(base: int, newest: Sequence[Record], cost: float) -> Estimate | None:
     """`newest` runs back from the target towards `base`. `cost` is that of the best way known."""
     sizes = [record.patch_bytes for record in newest if record.patch]
     if not sizes or cost < _LEAST_COST_IN_PATCHES * (step := fmean(sizes)):
@@ -35,9 +35,9 @@ def hope(base: int, newest: Sequence[Record], cost: float) -> Hope | None:
         return None
     # One made a few steps ago will do, so that peers who return together share it.
     slack = int(min(estimate / step, steps) / 3)
-    wish = Wish(base, newest[0].version - slack)
-    return Hope(wish, _WAIT_SECONDS + saving / _BYTES_WORTH_A_SECOND)
+    request = MergeRequest(base, newest[0].version - slack)
+    return Estimate(request, _WAIT_SECONDS + saving / _BYTES_WORTH_A_SECOND)
 
 
-def granted(wish: Wish, spans: Iterable[Span]) -> Span | None:
-    return next((s for s in spans if s.base == wish.base and s.version >= wish.least), None)
+def fulfilment(request: MergeRequest, spans: Iterable[Span]) -> Span | None:
+    return next((s for s in spans if s.base == request.base and s.version >= request.least), None)

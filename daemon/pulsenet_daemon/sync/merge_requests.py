@@ -6,13 +6,13 @@ import trio
 
 from pulsenet._errors import PulsenetError
 from pulsenet._format.holdings import Span
-from pulsenet._format.wire import MOST_WISHES, Wish, Wishes
+from pulsenet._format.wire import MOST_MERGE_REQUESTS, MergeRequest, MergeRequests
 from pulsenet._os.pool import unwatched
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.feeds import Feed, on_change
 from pulsenet_daemon.mesh.neighbours import ANSWER_SECONDS, PROBE_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.mesh.tree import Tree
-from pulsenet_daemon.sync.merge_estimate import Hope, granted
+from pulsenet_daemon.sync.merge_estimate import Estimate, fulfilment
 from pulsenet_daemon.tasks import Backoff, Changes, explained
 from pulsenet_daemon.transfer.downloads import Downloads
 
@@ -21,7 +21,7 @@ log = logging.getLogger("pulsenet.node")
 _PARENTS_TRIED = 2
 
 
-class Wishing:
+class MergeRequester:
     def __init__(
         self,
         replica: Replica,
@@ -32,48 +32,56 @@ class Wishing:
     ) -> None:
         self._replica, self._downloads = replica, downloads
         self._neighbours, self._tree, self._changes = neighbours, tree, changes
-        self._own: list[Wish] = []
-        self.refused: set[Wish] = set()  # Only on the trainer.
+        self._own: list[MergeRequest] = []
+        self.refused: set[MergeRequest] = set()  # Only on the trainer.
 
-    async def wait_for(self, hope: Hope) -> None:
+    async def wait_for(self, estimate: Estimate) -> None:
         """Until a neighbour has the patch, or it is not to be expected."""
 
         def is_settled() -> bool:
             is_vain = not (self._tree.parent and self._tree.reaches_trainer)
-            return is_vain or hope.wish in self._declined or bool(self._on_offer(hope.wish))
+            return (
+                is_vain
+                or estimate.request in self._declined
+                or bool(self._on_offer(estimate.request))
+            )
 
-        self._own.append(hope.wish)
+        self._own.append(estimate.request)
         self._changes.notify()
         try:
             for _ in range(_PARENTS_TRIED):
                 self._tree.refresh()
                 with trio.move_on_after(ANSWER_SECONDS):
-                    await self._changes.until(lambda: is_settled() or self._is_accepted(hope.wish))
+                    await self._changes.until(
+                        lambda: is_settled() or self._is_accepted(estimate.request)
+                    )
                     break
                 if parent := self._tree.parent:  # It, or somebody beyond it.
                     parent.seems_frozen = True
-            with trio.move_on_after(hope.seconds if self._is_accepted(hope.wish) else 0):
+            with trio.move_on_after(estimate.seconds if self._is_accepted(estimate.request) else 0):
                 while True:
                     with trio.move_on_after(PROBE_SECONDS):
                         await self._changes.until(is_settled)
                     if is_settled() or not await self._has_live_parent():
                         break
         finally:
-            self._own.remove(hope.wish)
+            self._own.remove(estimate.request)
             self._changes.notify()
 
     def feed(self, neighbour: Neighbour) -> Feed:
-        def wishes() -> Wishes:
+        def requests() -> MergeRequests:
             if neighbour is self._tree.parent:
-                unmet = (wish for wish in self.unheld(self._own) if not self._on_offer(wish))
-                return Wishes(made=tuple(unmet)[:MOST_WISHES])
-            made = neighbour.wishes.made
-            return Wishes(
+                unmet = (
+                    request for request in self.unheld(self._own) if not self._on_offer(request)
+                )
+                return MergeRequests(made=tuple(unmet)[:MOST_MERGE_REQUESTS])
+            made = neighbour.merge_requests.made
+            return MergeRequests(
                 accepted=tuple(filter(self._is_accepted, made)),
-                declined=tuple(wish for wish in made if wish in self._declined),
+                declined=tuple(request for request in made if request in self._declined),
             )
 
-        return on_change(wishes, Wishes())
+        return on_change(requests, MergeRequests())
 
     async def carry(self) -> None:
         """On a peer: fetch what its children wish for, so that they can have it from here."""
@@ -104,20 +112,27 @@ class Wishing:
         return record is not None and self._replica.room(record.dense_bytes).left >= span.size
 
     @property
-    def _declined(self) -> set[Wish]:
-        return set(self._tree.parent.wishes.declined) if self._tree.parent else self.refused
+    def _declined(self) -> set[MergeRequest]:
+        return set(self._tree.parent.merge_requests.declined) if self._tree.parent else self.refused
 
-    def _is_accepted(self, wish: Wish) -> bool:
+    def _is_accepted(self, request: MergeRequest) -> bool:
         if parent := self._tree.parent:
-            return wish in parent.wishes.accepted or bool(self._on_offer(wish))
+            return request in parent.merge_requests.accepted or bool(self._on_offer(request))
         return self._tree.reaches_trainer
 
-    def unheld(self, own: list[Wish]) -> list[Wish]:
+    def unheld(self, own: list[MergeRequest]) -> list[MergeRequest]:
         """Those of these and of its children's that this node has no patch for."""
-        wishes = {*own, *(wish for child in self._tree.children for wish in child.wishes.made)}
-        return sorted(wish for wish in wishes if not granted(wish, self._replica.holdings.merged))
+        requests = {
+            *own,
+            *(request for child in self._tree.children for request in child.merge_requests.made),
+        }
+        return sorted(
+            request
+            for request in requests
+            if not fulfilment(request, self._replica.holdings.merged)
+        )
 
-    def _on_offer(self, wish: Wish) -> Span | None:
+    def _on_offer(self, request: MergeRequest) -> Span | None:
         awake = (each for each in self._neighbours if not each.seems_frozen)
         holdings = self._replica.holdings, *(each.holdings for each in awake)
-        return granted(wish, (span for each in holdings for span in each.merged))
+        return fulfilment(request, (span for each in holdings for span in each.merged))

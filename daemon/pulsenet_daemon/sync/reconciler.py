@@ -14,7 +14,7 @@ from pulsenet._format.record import Record, Signed
 from pulsenet._os.pool import OnProgress
 from pulsenet._store.planner import Supply
 from pulsenet._store.replica import Replica
-from pulsenet._store.retention.collector import tidy
+from pulsenet._store.retention.collector import collect_garbage
 from pulsenet_daemon.sync.builder import Builder
 from pulsenet_daemon.sync.journal import Journal, Stopwatch
 from pulsenet_daemon.tasks import Activity, Backoff, Changes, explained
@@ -30,13 +30,13 @@ class Reconciler:
         replica: Replica,
         builder: Builder,
         supply: Callable[[], Supply],
-        mend: Callable[[], Awaitable[None]],
+        repair_store: Callable[[], Awaitable[None]],
         activity: Activity,
         journal: Journal,
         changes: Changes,
     ) -> None:
         self._replica, self._builder, self._supply = replica, builder, supply
-        self._mend, self._activity, self._changes = mend, activity, changes
+        self._repair_store, self._activity, self._changes = repair_store, activity, changes
         self._journal = journal
         self._stopwatch: Stopwatch | None = None  # It runs on between tries.
         self._lock = trio.StrictFIFOLock()
@@ -67,7 +67,7 @@ class Reconciler:
                 await self._catch_up()
                 return await self._activity.run("Publishing", prepare())
             except BadDataError:  # The base is damaged, and is repaired as on any peer.
-                self._replica.doubt()
+                self._replica.mark_suspect()
                 await self._catch_up()
                 return await self._activity.run("Publishing", prepare())
 
@@ -89,7 +89,7 @@ class Reconciler:
             found = remaining = await self._activity.run("Verifying", self._replica.damage)
             if found and repair:
                 await self._catch_up()
-                await self._tidy()
+                await self._collect_garbage()
                 remaining = await self._activity.run("Verifying", self._replica.damage)
         return Verified([*map(sendable, found)], [*map(sendable, remaining)])
 
@@ -132,7 +132,7 @@ class Reconciler:
         self._tried = situation
         try:
             await self._catch_up()
-            await self._tidy()
+            await self._collect_garbage()
         finally:
             self._backoff.next_pause()
         self.fault = None
@@ -156,10 +156,10 @@ class Reconciler:
         finally:
             stopwatch.enter("wait")
 
-    async def _tidy(self) -> None:
-        if not self._replica.is_tidy:
-            await self._mend()
-            await self._activity.run("Cutting an anchor", partial(tidy, self._replica))
+    async def _collect_garbage(self) -> None:
+        if not self._replica.is_collected:
+            await self._repair_store()
+            await self._activity.run("Cutting an anchor", partial(collect_garbage, self._replica))
 
     async def _inspect(self) -> None:
         before = self._replica.copy
@@ -170,9 +170,9 @@ class Reconciler:
     def _is_at_rest(self) -> bool:
         replica, current = self._replica, self._replica.current
         at_head = current is not None and current.record.version >= replica.store.chain.head_version
-        return at_head and replica.is_tidy and not replica.is_doubted
+        return at_head and replica.is_collected and not replica.is_suspect
 
     def _own_situation(self) -> object:
         replica = self._replica
         head = replica.store.chain.head
-        return head, replica.copy, replica.holdings, replica.is_tidy, replica.is_doubted
+        return head, replica.copy, replica.holdings, replica.is_collected, replica.is_suspect

@@ -23,7 +23,7 @@ log = logging.getLogger("pulsenet.node")
 _SCRUB_BYTES_PER_SECOND = 4_000_000  # Any faster, and an idle node takes over 1% of a core.
 SCRUB_PAUSE_SECONDS = 20
 _MOST_PIECES = 2  # For more, cutting an anchor from the working copy is cheaper.
-_MENDING_SECONDS = 4  # The next version waits meanwhile.
+_REPAIR_SECONDS = 4  # The next version waits meanwhile.
 
 
 async def keep_scrubbing(replica: Replica, audit: Callable[[], Awaitable[None]]) -> None:
@@ -44,19 +44,19 @@ def _do_some(work: Iterator[int]) -> bool:
     return any(spent >= _SCRUB_BYTES_PER_SECOND for spent in accumulate(work))
 
 
-async def mend(replica: Replica, downloads: Downloads) -> None:
+async def repair_store(replica: Replica, downloads: Downloads) -> None:
     if not (lost := await trio.to_thread.run_sync(replica.lost)):
         return
     patches = [part for part in lost if part.kind == PATCH]
-    with trio.move_on_after(_MENDING_SECONDS):
+    with trio.move_on_after(_REPAIR_SECONDS):
         if len(patches) <= _MOST_PIECES:
             await downloads.blobs(patches, unwatched)
         for part in lost:
             if part.kind != PATCH and (record := replica.store.chain.record(part.version)):
-                await _mend_anchor(replica, downloads, record)
+                await _repair_anchor(replica, downloads, record)
 
 
-async def _mend_anchor(replica: Replica, downloads: Downloads, record: Record) -> None:
+async def _repair_anchor(replica: Replica, downloads: Downloads, record: Record) -> None:
     store = replica.store
     if not await trio.to_thread.run_sync(store.manifest, record):
         await downloads.blobs([Part(MANIFEST, record.version)], unwatched)

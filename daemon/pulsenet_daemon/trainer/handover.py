@@ -23,7 +23,7 @@ async def keep_members(node: Node, key_file: Path) -> None:
             invited = await trio.to_thread.run_sync(
                 invitations.invited_names, node.settings.data_dir
             )
-            revocations = tuple(node.standing.revocations.signed.values())
+            revocations = tuple(node.membership.revocations.signed.values())
             known = node.book.remembered
             members = keyfile.Members(known, tuple(sorted(invited)), revocations, highest)
             if members != saved:

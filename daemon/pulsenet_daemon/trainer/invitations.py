@@ -17,20 +17,20 @@ log = logging.getLogger("pulsenet.network")
 
 def invite(node: Node, secret: bytes, request: control.Invite) -> control.Invited:
     name = f"guest-{secrets.token_hex(3)}" if request.name is None else request.name
-    _check_is_guest(name)
+    _check_is_not_trainer(name)
     expires = request.seconds and round(time.time()) + request.seconds
-    generation = node.standing.revocations.next_generation(name)
-    membership = invitation.invite(secret, name, expires, generation)
+    generation = node.membership.revocations.next_generation(name)
+    credential = invitation.invite(secret, name, expires, generation)
     invitations.note_invited(node.settings.data_dir, name)
     met = [entry for entry in node.book if entry.is_pinned or entry.id in node.neighbours]
     # One that this node dials matters most, since this node may take no dial itself.
     met.sort(key=lambda entry: (not entry.is_pinned, not entry.reached, -entry.promise()))
-    ticket = Ticket(membership, for_ticket(node.transport.addresses, (e.addresses for e in met)))
+    ticket = Ticket(credential, for_ticket(node.transport.addresses, (e.addresses for e in met)))
     return control.Invited(name, encode_ticket(ticket), expires, ticket.addresses)
 
 
 async def revoke(node: Node, secret: bytes, name: str) -> control.Revoked:
-    _check_is_guest(name)
+    _check_is_not_trainer(name)
     peers = node.fleet.statuses()
     known = invitations.invited_names(node.settings.data_dir) | {peer.invitation for peer in peers}
     if name not in known:
@@ -41,13 +41,13 @@ async def revoke(node: Node, secret: bytes, name: str) -> control.Revoked:
         else:
             hint = f"These were made: {listed(known)}." if known else "None has been made."
         raise PulsenetError(f"No invitation is named {name!r}. {hint}")
-    revocation = invitation.Revocation(name, node.standing.revocations.next_generation(name))
-    await node.standing.revoke([invitation.sign_revocation(secret, revocation)])
+    revocation = invitation.Revocation(name, node.membership.revocations.next_generation(name))
+    await node.membership.revoke([invitation.sign_revocation(secret, revocation)])
     log.info("The invitation %s is revoked.", name)
     return control.Revoked([peer.name for peer in peers if peer.invitation == name])
 
 
-def _check_is_guest(name: str) -> None:
+def _check_is_not_trainer(name: str) -> None:
     invitation.check_name(name)
     if name == invitation.TRAINER:
         raise UsageError(f"The trainer's own invitation is named {name!r}. Choose another name.")

@@ -35,7 +35,7 @@ def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> 
         if not home.has_identity(data_dir):
             home.mark_unrecovered(data_dir)
         try:
-            _learn_members(data_dir, key_file, identity.ticket.membership.channel)
+            _learn_members(data_dir, key_file, identity.ticket.credential.channel)
         except (OSError, BadDataError) as error:
             log.warning("The members beside the key file are not taken in: %s", error)
     home.save_identity(data_dir, identity)

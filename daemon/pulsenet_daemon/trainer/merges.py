@@ -13,46 +13,54 @@ from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.merge import BASE_VERSION, Merge, sign_merge
-from pulsenet._format.wire import Wish
+from pulsenet._format.wire import MergeRequest
 from pulsenet._os.pool import OnProgress
 from pulsenet._patch.diff import write_patch
 from pulsenet._patch.replay import Replay
 from pulsenet._store.replica import Copy, Replica
 from pulsenet._store.retention.anchors import ANCHORS_KEPT
 from pulsenet._store.store import Store
-from pulsenet_daemon.sync.merge_estimate import granted
-from pulsenet_daemon.sync.merge_requests import Wishing
+from pulsenet_daemon.sync.merge_estimate import fulfilment
+from pulsenet_daemon.sync.merge_requests import MergeRequester
 from pulsenet_daemon.tasks import Activity, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
 
 
-async def grant(
-    wishing: Wishing, replica: Replica, secret: bytes, first_model: Path | None, changes: Changes
+async def serve_requests(
+    requester: MergeRequester,
+    replica: Replica,
+    secret: bytes,
+    first_model: Path | None,
+    changes: Changes,
 ) -> None:
     warned = None
     while True:
         changed, copy = changes.upcoming, replica.current
-        wishes = wishing.unheld(_standing_wishes(replica))
-        wishing.refused.intersection_update(wishes)
-        due = (wish for wish in wishes if copy and wish.base < wish.least <= copy.record.version)
-        if not copy or not (wish := next((w for w in due if w not in wishing.refused), None)):
+        requests = requester.unheld(_standing_requests(replica))
+        requester.refused.intersection_update(requests)
+        due = (
+            request
+            for request in requests
+            if copy and request.base < request.least <= copy.record.version
+        )
+        if not copy or not (request := next((w for w in due if w not in requester.refused), None)):
             await changed.wait()
             continue
         began = time.monotonic()
-        fault = await _merge(replica, secret, wish.base, copy, first_model)
+        fault = await _merge(replica, secret, request.base, copy, first_model)
         if fault and fault != warned:
             log.warning("%s", warned := fault)
-        if not granted(wish, replica.holdings.merged):
-            wishing.refused.add(wish)
+        if not fulfilment(request, replica.holdings.merged):
+            requester.refused.add(request)
         changes.notify()
         await trio.sleep(time.monotonic() - began)  # Publishing needs the cores more.
 
 
-def _standing_wishes(replica: Replica) -> list[Wish]:
+def _standing_requests(replica: Replica) -> list[MergeRequest]:
     """Once the first anchor is no longer offered, a seeded host needs a patch from it."""
     oldest = min(replica.holdings.anchors[-ANCHORS_KEPT:], default=BASE_VERSION)
-    return [Wish(BASE_VERSION, oldest)] if oldest > BASE_VERSION else []
+    return [MergeRequest(BASE_VERSION, oldest)] if oldest > BASE_VERSION else []
 
 
 async def _merge(

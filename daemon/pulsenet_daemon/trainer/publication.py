@@ -35,7 +35,9 @@ async def publish(
 ) -> control.Publication:
     dtype = parse_dtype(request.dtype)
     async with _turn(node, secret):
-        source = await trio.to_thread.run_sync(source_of, {**node.companions, **descriptors}, dtype)
+        source = await trio.to_thread.run_sync(
+            source_of, {**node.metadata_files, **descriptors}, dtype
+        )
         return await _publish(
             node, secret, dtype, source, request.step, request.labels, request.budget
         )

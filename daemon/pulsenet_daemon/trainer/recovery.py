@@ -67,14 +67,14 @@ async def until_due(node: Node) -> None:
             return
         with trio.move_on_after(LOST_SECONDS):
             await node.changes.until(lambda: not authority.should_recover)
-        if authority.should_recover and not node.pulse.has_rival:
+        if authority.should_recover and not node.heartbeats.has_rival:
             return
 
 
 async def until_recovered(node: Node) -> None:
     """With --recover, a publish waits for a recovery that is coming, rather than fail the job."""
     with trio.move_on_after(LOST_SECONDS + GRACE_SECONDS if node.settings.recover else 0):
-        await node.changes.until(lambda: not node.authority.objection or node.pulse.has_rival)
+        await node.changes.until(lambda: not node.authority.objection or node.heartbeats.has_rival)
 
 
 async def _until_asked(node: Node) -> None:

@@ -75,5 +75,5 @@ async def sign_again(node: Node, secret: bytes, record: Record, folder: Folder) 
             source = await trio.to_thread.run_sync(Source, descriptors)
             return await sign(node, secret, Offer(source, record.step, record.labels, record))
         except PulsenetError:
-            node.replica.doubt()  # So that a damaged copy is repaired before the next try.
+            node.replica.mark_suspect()  # So that a damaged copy is repaired before the next try.
             raise

@@ -75,7 +75,7 @@ class Answers:
             copy.folder.read_checked(segment, plain)
         except BadDataError:
             if not copy.damaged_files:
-                self._replica.doubt(copy)
+                self._replica.mark_suspect(copy)
             return None
         return _codec.pack(plain, segment.dtype)
 

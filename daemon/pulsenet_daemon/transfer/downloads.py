@@ -20,7 +20,7 @@ from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import PROBE_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.tasks import Changes
 from pulsenet_daemon.transfer.pieces import Transfer
-from pulsenet_daemon.transfer.scheduler import Fetcher
+from pulsenet_daemon.transfer.scheduler import Scheduler
 
 _BLOBS_AT_ONCE = 8
 
@@ -54,9 +54,9 @@ class Downloads:
     """
 
     def __init__(
-        self, replica: Replica, fetcher: Fetcher, neighbours: Neighbours, changes: Changes
+        self, replica: Replica, scheduler: Scheduler, neighbours: Neighbours, changes: Changes
     ) -> None:
-        self._replica, self._store, self._fetcher = replica, replica.store, fetcher
+        self._replica, self._store, self._scheduler = replica, replica.store, scheduler
         self._neighbours, self._changes = neighbours, changes
         self._merging = trio.Lock()  # The node and a child of it may want the same merged patch.
 
@@ -95,7 +95,7 @@ class Downloads:
         )
         total = sum(segment.size + 1 for segment in distinct.values())
         with (tally := _Tally(total, on_progress)).counting(transfer, total):
-            await self._fetcher.get(transfer, tally.show)
+            await self._scheduler.get(transfer, tally.show)
         return not transfer.wanted
 
     async def take_stock(self) -> None:
@@ -161,7 +161,7 @@ class Downloads:
             have=(1 << blob.chunks) - 1 & ~bits_of(lacking),
         )
         with tally.counting(transfer, blob.size):
-            await self._fetcher.get(transfer, tally.show)
+            await self._scheduler.get(transfer, tally.show)
         if not transfer.wanted:
             await trio.to_thread.run_sync(shelf.add, number, blob, file.path)
 
@@ -177,7 +177,7 @@ class Downloads:
         prelude = Transfer(
             part, blob.root, {0: blob.list_size}, lambda _: request, take, is_prelude=True
         )
-        await self._fetcher.get(prelude, lambda: None)
+        await self._scheduler.get(prelude, lambda: None)
         return found[0] if found else None
 
     async def _learn_merge(self, part: Part) -> bool:

@@ -56,7 +56,7 @@ class Meter:
         self.last, self.last_at = (size, seconds), trio.current_time()
 
 
-class Lane:
+class Pipeline:
     def __init__(self, neighbour: Neighbour, changes: Changes) -> None:
         self.neighbour, self.meter, self.bytes_due = neighbour, Meter(), 0
         self._changes, self._asked = changes, Changes()

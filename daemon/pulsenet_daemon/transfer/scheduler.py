@@ -15,7 +15,7 @@ from pulsenet_daemon.tasks import Changes
 from pulsenet_daemon.transfer import picker
 from pulsenet_daemon.transfer.picker import Provider
 from pulsenet_daemon.transfer.pieces import Transfer
-from pulsenet_daemon.transfer.pipeline import Lane, Meter
+from pulsenet_daemon.transfer.pipeline import Meter, Pipeline
 
 _MOST_BYTES = 64 << 20  # Under way from all neighbours together.
 _MOST_SHOWN = 16  # Ended downloads stay a while, since their last pieces are still news.
@@ -25,24 +25,24 @@ _PAUSES = 0.005, 0.5  # The bounds of the mean, in seconds.
 _UNHELPED_SECONDS = 1  # How long to spare a link when no neighbour is even downloading the part.
 
 
-class Fetcher:
+class Scheduler:
     def __init__(self, neighbours: Neighbours, tree: Tree, changes: Changes) -> None:
         self._neighbours, self._tree = neighbours, tree
         self.changes = changes.branch()  # In what can be asked for.
         self.news = Changes()  # In what there is to tell.
-        self._lanes: dict[Neighbour, dict[bool, Lane]] = {}  # By whether they are for bulk.
+        self._pipelines: dict[Neighbour, dict[bool, Pipeline]] = {}  # By whether they are for bulk.
         self._shown: deque[Transfer] = deque(maxlen=_MOST_SHOWN)
 
     async def attend(self, neighbour: Neighbour) -> None:
-        lanes = {is_bulk: Lane(neighbour, self.changes) for is_bulk in (False, True)}
-        self._lanes[neighbour] = lanes
+        pipelines = {is_bulk: Pipeline(neighbour, self.changes) for is_bulk in (False, True)}
+        self._pipelines[neighbour] = pipelines
         try:
             async with trio.open_nursery() as nursery:
-                for lane in lanes.values():
-                    nursery.start_soon(lane.run)
+                for pipeline in pipelines.values():
+                    nursery.start_soon(pipeline.run)
         finally:
-            for lane in self._lanes.pop(neighbour).values():
-                lane.give_up()
+            for pipeline in self._pipelines.pop(neighbour).values():
+                pipeline.give_up()
 
     async def get(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
         """Ends when it is whole, or when nobody has the rest and nobody seems about to."""
@@ -114,17 +114,17 @@ class Fetcher:
             with trio.move_on_after(_GLANCE_SECONDS):
                 await changed.wait()
 
-    def _ease(self, transfer: Transfer, lanes: Iterable[Lane], patiences: float) -> None:
+    def _ease(self, transfer: Transfer, pipelines: Iterable[Pipeline], patiences: float) -> None:
         """Give up one thrift after another, the longer that nothing happens."""
         transfer.spares_trainer &= patiences < 1
         transfer.spares_site &= patiences < 2  # Its gateway must have had time to ease first.
         if patiences > 3 and not transfer.is_awaited:
-            for lane in lanes:  # Stale speeds can have each neighbour defer to another.
-                lane.meter = Meter()
+            for pipeline in pipelines:  # Stale speeds can have each neighbour defer to another.
+                pipeline.meter = Meter()
 
-    def _providers(self, transfer: Transfer) -> dict[Lane, Provider]:
+    def _providers(self, transfer: Transfer) -> dict[Pipeline, Provider]:
         neighbours = [
-            each for each in self._neighbours if each in self._lanes and not each.conflict
+            each for each in self._neighbours if each in self._pipelines and not each.conflict
         ]
         is_gateway = self._tree.is_gateway
         # Pieces that the trainer gave to others come back only through a neighbour that is not
@@ -136,46 +136,54 @@ class Fetcher:
         providers = {}
         for neighbour in neighbours:
             if offer := transfer.offer_of(neighbour):
-                lane = self._lanes[neighbour][transfer.part.is_bulk and not transfer.is_prelude]
+                pipeline = self._pipelines[neighbour][
+                    transfer.part.is_bulk and not transfer.is_prelude
+                ]
                 is_spared = neighbour.is_trainer and has_other_ways and transfer.spares_trainer
-                reply_bytes, reply_seconds = lane.slowest_reply()
-                providers[lane] = Provider(
+                reply_bytes, reply_seconds = pipeline.slowest_reply()
+                providers[pipeline] = Provider(
                     offer=offer,
                     asked=transfer.asked[neighbour],
                     is_near=neighbour.is_near,
                     is_trainer=neighbour.is_trainer,
                     is_spared=is_spared or self._is_left_to_gateway(neighbour, transfer),
-                    rate=lane.meter.rate,
+                    rate=pipeline.meter.rate,
                     reply_bytes=reply_bytes,
                     reply_seconds=reply_seconds,
                 )
-        awake = {lane: each for lane, each in providers.items() if not lane.neighbour.seems_frozen}
+        awake = {
+            pipeline: each
+            for pipeline, each in providers.items()
+            if not pipeline.neighbour.seems_frozen
+        }
         return awake or providers
 
     def _is_left_to_gateway(self, neighbour: Neighbour, transfer: Transfer) -> bool:
         """One host fetches from afar for a whole site."""
         return transfer.spares_site and not (neighbour.is_near or self._tree.is_gateway)
 
-    def _ask(self, transfer: Transfer, providers: dict[Lane, Provider]) -> None:
+    def _ask(self, transfer: Transfer, providers: dict[Pipeline, Provider]) -> None:
         everyone = providers.values()
         room = _MOST_BYTES - sum(
-            x.bytes_due for each in self._lanes.values() for x in each.values()
+            x.bytes_due for each in self._pipelines.values() for x in each.values()
         )
         room += 0 if transfer.part.is_bulk else _MOST_BYTES // 4  # Bulk cannot crowd a patch out.
-        for lane in sorted(providers, key=lambda lane: (lane.bytes_due, -(lane.meter.rate or 0))):
-            if not lane.has_room:
+        for pipeline in sorted(
+            providers, key=lambda pipeline: (pipeline.bytes_due, -(pipeline.meter.rate or 0))
+        ):
+            if not pipeline.has_room:
                 continue
-            provider = providers[lane]
+            provider = providers[pipeline]
             pieces = picker.askable(provider, everyone)
-            while pieces and lane.has_room and room > 0:
+            while pieces and pipeline.has_room and room > 0:
                 piece = picker.rarest(pieces, everyone)
-                lane.ask(transfer, piece)
+                pipeline.ask(transfer, piece)
                 provider.asked |= 1 << piece
                 pieces &= ~(1 << piece)
                 room -= transfer.sizes[piece]
             may_choose = provider.is_trainer and provider.is_spared and not transfer.is_all_sent
-            if may_choose and not self._is_left_to_gateway(lane.neighbour, transfer):
+            if may_choose and not self._is_left_to_gateway(pipeline.neighbour, transfer):
                 among = picker.unspread(provider, everyone)
-                while transfer.unnamed < among.bit_count() and lane.has_room and room > 0:
-                    lane.ask_for_unsent(transfer, among)
+                while transfer.unnamed < among.bit_count() and pipeline.has_room and room > 0:
+                    pipeline.ask_for_unsent(transfer, among)
                     room -= transfer.mean

@@ -46,7 +46,7 @@ class Sent:
         return lowest(unsent)
 
 
-class Server:
+class Uploader:
     def __init__(self, replica: Replica, max_upload: float | None) -> None:
         self._answers, self._uplink, self._sent = Answers(replica), Uplink(max_upload), Sent()
         self._threads = {is_bulk: trio.CapacityLimiter(_THREADS) for is_bulk in (False, True)}

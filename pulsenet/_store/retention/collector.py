@@ -14,7 +14,7 @@ from pulsenet._store.retention.policy import Kept
 from pulsenet._store.retention.space import Room
 
 
-def tidy(replica: Replica, on_progress: OnProgress) -> None:
+def collect_garbage(replica: Replica, on_progress: OnProgress) -> None:
     """Make sure that the store can rebuild the current version, then drop what is spare."""
     if not (current := replica.current):
         return
@@ -26,7 +26,7 @@ def tidy(replica: Replica, on_progress: OnProgress) -> None:
         try:
             _cut_anchor(replica, current, on_progress)
         except BadDataError:
-            replica.doubt()
+            replica.mark_suspect()
             return
     elif is_due:
         folder.sync()
@@ -34,7 +34,7 @@ def tidy(replica: Replica, on_progress: OnProgress) -> None:
     store.manifests.keep(lambda version: version >= record.version)
     _collect(replica, next(_choices(replica)))
     replica.copies.sweep(folder.path)
-    replica.tidied = folder.path, losses
+    replica.collected = folder.path, losses
 
 
 def make_room(replica: Replica, size: int, dense: int, keeps_patch: bool = False) -> Room:

@@ -23,7 +23,7 @@ _LOWEST_GRADE = (127 - 26) * 4  # So they run from 2**-26 of the scale to 2**6 o
 _PIECE = 1 << 16  # Weights at a time, so that they stay in cache and need little memory.
 
 
-class Ration(NamedTuple):
+class Quota(NamedTuple):
     """What a segment sends: all above grade `cut`, `tied` of that grade, and `swept` others."""
 
     scale: float
@@ -33,13 +33,13 @@ class Ration(NamedTuple):
     start: int  # The weight from which the sweep goes on.
 
 
-class Held(NamedTuple):
+class HeldBack(NamedTuple):
     weights: int
     largest: float
     swept_to: int | None  # None if the sweep passed the segment's end.
 
 
-class Pending:
+class Residual:
     """A change to or from a NaN or an infinity has no size, and never waits."""
 
     def __init__(self, old: memoryview, new: memoryview, dtype: str, threshold: float) -> None:
@@ -67,13 +67,13 @@ class Pending:
             counts += np.bincount((_grades(sizes, scale) + 1) * is_due, minlength=GRADES + 1)
         return counts[1:]
 
-    def hold_back(self, ration: Ration | None) -> Held:
+    def hold_back(self, quota: Quota | None) -> HeldBack:
         """Put the old bits back in `new`. Without a ration, only the threshold holds any back."""
-        scale, cut, tied, swept, start = ration or Ration(0, 0, 0, 0, 0)
+        scale, cut, tied, swept, start = quota or Quota(0, 0, 0, 0, 0)
         weights, largest, swept_to = 0, 0.0, None
         for piece, is_changed, is_due, sizes in self._changes(start):
             is_sent = is_due
-            if ration:
+            if quota:
                 grades = _grades(sizes, scale)
                 is_sent = is_due & (grades > cut)
                 if tied:
@@ -86,7 +86,7 @@ class Pending:
             self._new[piece] ^= (self._new[piece] ^ self._old[piece]) * is_held
             weights += int(np.count_nonzero(is_held))
             largest = max(largest, float((sizes * is_held).max()))
-        return Held(weights, largest, swept_to)
+        return HeldBack(weights, largest, swept_to)
 
     def _changes(self, start: int) -> Iterator[tuple[slice, Mask, Mask, NDArray[np.float64]]]:
         """From `start` round to it again: which weights changed, which are due, and by how much."""

@@ -30,20 +30,20 @@ from pulsenet._patch.checksums import checked_reader
 from pulsenet._patch.diff import Difference, Target, counterparts, write_patch
 from pulsenet._patch.replay import Read
 from pulsenet._views.budget import quota, residual
-from pulsenet._views.budget.residual import Held, Pending, Ration
+from pulsenet._views.budget.residual import HeldBack, Quota, Residual
 from pulsenet._views.cast.rules import is_scale
 from pulsenet._wording import listed
 
 _LIKELY_BYTES_PER_CHANGE = 3
 
 
-class Residual(NamedTuple):
+class ResidualSummary(NamedTuple):
     weights: int = 0
     largest: float = 0.0
     sweep: int = 0  # A segment's number times `SEGMENT_BYTES`, plus a weight's place in it.
 
     @classmethod
-    def of(cls, record: Record) -> "Residual":
+    def of(cls, record: Record) -> "ResidualSummary":
         return cls(record.residual, record.residual_max, record.sweep)
 
 
@@ -74,15 +74,17 @@ def write_within(
     path: Path,
     draft: Draft,
     on_progress: OnProgress,
-) -> tuple[Difference, Residual]:
+) -> tuple[Difference, ResidualSummary]:
     """As `write_patch`. The size is that of the very patch that is sent, and no estimate."""
     diff = partial(write_patch, before.manifest, before.read_checked, draft=draft)
     if not budget.limits(before.version + 1):
-        return diff(source, path, on_progress), Residual()
+        return diff(source, path, on_progress), ResidualSummary()
     selection = _Selection(budget, before, source, on_progress)
-    limit, made = budget.max_patch_bytes, dict[int | None, tuple[Difference, Residual]]()
+    limit, made = budget.max_patch_bytes, dict[int | None, tuple[Difference, ResidualSummary]]()
 
-    def write(count: int | None, watch: OnProgress = on_progress) -> tuple[Difference, Residual]:
+    def write(
+        count: int | None, watch: OnProgress = on_progress
+    ) -> tuple[Difference, ResidualSummary]:
         if count not in made:
             made.clear()  # The file holds only one.
             selection.choose(count)
@@ -137,7 +139,7 @@ class _Selection:
         self._shares: quota.Shares | None = None
         self._scales = np.zeros(len(self.layout.segments))
         self._takes_all = False
-        self._held: dict[int, Held] = {}
+        self._held: dict[int, HeldBack] = {}
         self.nonfinite: set[int] = set()
 
     def why_exact(self, segment: Segment) -> str | None:
@@ -166,14 +168,14 @@ class _Selection:
 
     def read_hashed(self, segment: Segment, buffer: memoryview) -> bytes:
         segment_hash = self._source.read_hashed(segment, buffer)
-        if self._takes_all or not (changes := self._pending(segment, buffer, segment_hash)):
+        if self._takes_all or not (changes := self._residual_of(segment, buffer, segment_hash)):
             return segment_hash
-        number, ration = segment.number, None
+        number, quota = segment.number, None
         if shares := self._shares:
             counts = int(shares.tied[number]), int(shares.swept[number])
             start = self._start if number == self._first else 0
-            ration = Ration(self._scales[number], shares.cut, *counts, start)
-        self._held[number] = changes.hold_back(ration)
+            quota = Quota(self._scales[number], shares.cut, *counts, start)
+        self._held[number] = changes.hold_back(quota)
         if changes.has_nonfinite:
             self.nonfinite.add(number)
         return digest(buffer)
@@ -182,17 +184,17 @@ class _Selection:
         self._source.check_unchanged()
 
     @property
-    def residual(self) -> Residual:
+    def residual(self) -> ResidualSummary:
         """Once every segment is read."""
         if not (weights := sum(held.weights for held in self._held.values())):
-            return Residual()
+            return ResidualSummary()
         largest, sweep = max(held.largest for held in self._held.values()), self._before.sweep
         if self._shares:
             swept = np.flatnonzero(np.roll(self._shares.swept, -self._first))
             last = (self._first + int(swept[-1])) % len(self.layout.segments)
             place = self._held[last].swept_to or limits.SEGMENT_BYTES
             sweep = last * limits.SEGMENT_BYTES + place
-        return Residual(weights, largest, sweep)
+        return ResidualSummary(weights, largest, sweep)
 
     @cached_property
     def _grades(self) -> NDArray[np.uint32]:
@@ -200,21 +202,21 @@ class _Selection:
 
         def survey(segment: Segment) -> None:
             new = scratch(segment.size)
-            if changes := self._pending(segment, new, self._source.read_hashed(segment, new)):
+            if changes := self._residual_of(segment, new, self._source.read_hashed(segment, new)):
                 scale = self._scales[segment.number] = changes.scale()
                 grades[segment.number] = changes.graded(scale)
 
         for_each(self.layout.segments, survey, self._on_progress)
         return grades
 
-    def _pending(self, segment: Segment, new: memoryview, new_hash: bytes) -> Pending | None:
+    def _residual_of(self, segment: Segment, new: memoryview, new_hash: bytes) -> Residual | None:
         origin = self._origin(segment)
         if not origin or self._before.manifest.hash_of(origin) == new_hash:
             return None
         if not segment.dtype or self.why_exact(segment):
             return None
         self._before.read_checked(origin, old := scratch(segment.size, slot=1))
-        return Pending(old, new, segment.dtype, self._budget.threshold or 0)
+        return Residual(old, new, segment.dtype, self._budget.threshold or 0)
 
 
 def _matches(name: str, glob: str) -> bool:

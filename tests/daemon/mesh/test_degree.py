@@ -4,7 +4,7 @@ from pulsenet_daemon.mesh import degree
 from pulsenet_daemon.mesh.degree import (
     CROWD,
     WANTED,
-    Tie,
+    LinkFacts,
     chance_to_leave,
     seeks_any,
     seeks_close,
@@ -12,11 +12,15 @@ from pulsenet_daemon.mesh.degree import (
 )
 from pulsenet_daemon.p2p.host import MAX_LINKS
 
-USUAL, CROWDED, INBOUND = Tie(links=WANTED), Tie(links=4 * CROWD), Tie(was_dialled=False)
+USUAL, CROWDED, INBOUND = (
+    LinkFacts(links=WANTED),
+    LinkFacts(links=4 * CROWD),
+    LinkFacts(was_dialled=False),
+)
 
 
 @pytest.mark.parametrize(
-    ("ties", "seeks"),
+    ("links", "seeks"),
     [
         pytest.param([], True, id="alone"),
         pytest.param([USUAL] * (WANTED - 1), True, id="one short"),
@@ -26,43 +30,43 @@ USUAL, CROWDED, INBOUND = Tie(links=WANTED), Tie(links=4 * CROWD), Tie(was_diall
         pytest.param([INBOUND] * CROWD, False, id="crowded itself"),
     ],
 )
-def test_a_node_seeks_a_handful_of_links_and_no_more(ties, seeks):
-    assert seeks_any(ties) == seeks
+def test_a_node_seeks_a_handful_of_links_and_no_more(links, seeks):
+    assert seeks_any(links) == seeks
 
 
 def test_a_node_with_links_enough_still_seeks_some_in_its_own_site():
     assert seeks_close([USUAL] * WANTED)
-    assert not seeks_close([Tie(is_close=True)] * WANTED)
+    assert not seeks_close([LinkFacts(is_close=True)] * WANTED)
     assert not seeks_close([USUAL] * CROWD)
 
 
 def test_a_gateway_seeks_ways_out_of_its_site_and_others_there_need_none():
-    site = [Tie(is_near=True)] * CROWD
+    site = [LinkFacts(is_near=True)] * CROWD
     assert seeks_far([*site, CROWDED])
     assert not seeks_far([*site, USUAL, USUAL, CROWDED])
     assert chance_to_leave(CROWDED, site, is_gateway=False) > 0
 
 
 @pytest.mark.parametrize(
-    ("tie", "others"),
+    ("link", "others"),
     [
         pytest.param(CROWDED, [], id="its only link"),
-        pytest.param(CROWDED, [Tie(is_child=True)] * CROWD, id="the others depend on it"),
-        pytest.param(CROWDED, [Tie(is_near=True)] * WANTED, id="the way out of its site"),
+        pytest.param(CROWDED, [LinkFacts(is_child=True)] * CROWD, id="the others depend on it"),
+        pytest.param(CROWDED, [LinkFacts(is_near=True)] * WANTED, id="the way out of its site"),
         pytest.param(CROWDED._replace(is_near=True), [USUAL] * WANTED, id="the way into its site"),
         pytest.param(CROWDED._replace(was_dialled=False), [USUAL] * CROWD, id="it was dialled"),
         pytest.param(USUAL, [USUAL] * 4 * CROWD, id="the other end has none to spare"),
-        pytest.param(Tie(links=CROWD), [USUAL] * WANTED, id="neither end is crowded"),
+        pytest.param(LinkFacts(links=CROWD), [USUAL] * WANTED, id="neither end is crowded"),
     ],
 )
-def test_a_link_that_somebody_may_need_is_never_left(tie, others):
-    assert chance_to_leave(tie, others) == 0
+def test_a_link_that_somebody_may_need_is_never_left(link, others):
+    assert chance_to_leave(link, others) == 0
 
 
 @pytest.mark.parametrize("links", [CROWD + 1, 10 * CROWD])
 def test_those_who_leave_a_crowd_each_alone_are_on_average_just_its_excess(links):
-    for tie, others in (Tie(links=links), WANTED), (Tie(links=CROWD), links - 1):
-        assert links * chance_to_leave(tie, [USUAL] * others) == pytest.approx(links - CROWD)
+    for link, others in (LinkFacts(links=links), WANTED), (LinkFacts(links=CROWD), links - 1):
+        assert links * chance_to_leave(link, [USUAL] * others) == pytest.approx(links - CROWD)
 
 
 def test_a_full_node_can_still_say_so_and_one_ticket_cannot_fill_it():

@@ -216,8 +216,8 @@ async def test_crossed_and_repeated_dials_leave_one_working_link(fleet):
     a, b = await fleet.start("a"), await fleet.start("b")
     for _ in range(10):
         async with trio.open_nursery() as nursery:
-            for dialler, other in ((a, b), (b, a)) * 2:
-                nursery.start_soon(dialler.transport.dial, other.address)
+            for dialer, other in ((a, b), (b, a)) * 2:
+                nursery.start_soon(dialer.transport.dial, other.address)
         await trio.sleep(0.02)
         await until(lambda: a.links and b.links)
         await assert_can_talk(a, b)

@@ -3,8 +3,8 @@ import pytest
 from library.format.samples import record
 from pulsenet._format.blob import Blob
 from pulsenet._format.holdings import Span
-from pulsenet._format.wire import Wish
-from pulsenet_daemon.sync.merge_estimate import RECORDS_SAMPLED, granted, hope
+from pulsenet._format.wire import MergeRequest
+from pulsenet_daemon.sync.merge_estimate import RECORDS_SAMPLED, estimate_merge, fulfilment
 
 HEAD, STEP, PATCH = 1000, 1_000_000, Blob(bytes(32), 1, 1024)
 
@@ -12,7 +12,7 @@ HEAD, STEP, PATCH = 1000, 1_000_000, Blob(bytes(32), 1, 1024)
 def hoped(behind, cost=None, step=STEP, patch=PATCH):
     versions = range(HEAD, HEAD - min(behind, RECORDS_SAMPLED), -1)
     newest = [record(v, patch=patch, patch_bytes=step, dense_bytes=100 * step) for v in versions]
-    return hope(HEAD - behind, newest, behind * step if cost is None else cost)
+    return estimate_merge(HEAD - behind, newest, behind * step if cost is None else cost)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ def test_the_trainer_is_not_troubled_for_a_small_saving(situation):
 
 @pytest.mark.parametrize("behind", [10, 29, HEAD - 1])
 def test_a_peer_far_behind_wishes_for_a_patch_to_the_head_or_shortly_before(behind):
-    wish = hoped(behind).wish
-    assert wish.base == HEAD - behind and HEAD - behind / 3 <= wish.least < HEAD
+    request = hoped(behind).request
+    assert request.base == HEAD - behind and HEAD - behind / 3 <= request.least < HEAD
 
 
 def test_a_merged_patch_is_expected_to_beat_an_anchor_however_old_its_base():
@@ -50,4 +50,4 @@ def test_a_greater_saving_is_worth_a_longer_wait():
 )
 def test_only_a_patch_from_the_same_base_that_goes_far_enough_grants_a_wish(base, version, grants):
     span = Span(base, version, 100)
-    assert granted(Wish(5, 20), [Span(1, 30, 100), span]) == (span if grants else None)
+    assert fulfilment(MergeRequest(5, 20), [Span(1, 30, 100), span]) == (span if grants else None)

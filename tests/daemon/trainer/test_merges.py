@@ -15,7 +15,7 @@ from pulsenet._os.pool import unwatched
 from pulsenet._patch.replay import Replay
 from pulsenet._store.publication import Offer, publish
 from pulsenet._store.replica import Replica
-from pulsenet._store.retention.collector import tidy
+from pulsenet._store.retention.collector import collect_garbage
 from pulsenet_daemon.trainer.merges import merge
 
 HEAD, SHARD = 8, "model-00001-of-00002.safetensors"
@@ -35,7 +35,7 @@ class Trainer:
                 write_safetensors(path / f"added-{since}.safetensors", tensors)
             with open_all(select(path).files) as descriptors:
                 publish(self.replica, SECRET, Offer(Source(descriptors), None, {}), 3, unwatched)
-            tidy(self.replica, unwatched)
+            collect_garbage(self.replica, unwatched)
 
     def merge(self, base):
         merge(self.replica, SECRET, base, self.replica.current, unwatched)

@@ -8,7 +8,7 @@ from blake3 import blake3
 
 from pulsenet._format import messages, signing
 from pulsenet._format.blob import Blob
-from pulsenet._format.invitation import Invitation, Membership, Revocation, sign_revocation
+from pulsenet._format.invitation import Credential, Invitation, Revocation, sign_revocation
 from pulsenet._format.layout import File, layout_of
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.merge import Merge
@@ -81,7 +81,7 @@ def revocation(name="guest", generation=0, secret=SECRET):
 def membership(channel_secret=SECRET, expires=None):
     body = messages.encode(Invitation(signing.public_key(GUEST_SECRET), "guest", expires))
     signed = signing.sign(channel_secret, signing.Domain.INVITATION, body)
-    return Membership(signing.public_key(channel_secret), signed, GUEST_SECRET)
+    return Credential(signing.public_key(channel_secret), signed, GUEST_SECRET)
 
 
 TICKET = Ticket(membership(), ("/ip4/192.0.2.1/tcp/4001/p2p/trainer",))

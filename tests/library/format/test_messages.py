@@ -59,7 +59,7 @@ WIRE = [
         {"type": "have", "part": ["merged", 9, 1], "pieces": [0, 7]},
     ),
     (
-        wire.Place(wire.Way(False, "root", 1, "gate", 2), 5, True),
+        wire.TreePosition(wire.Way(False, "root", 1, "gate", 2), 5, True),
         {"type": "place", "way": [False, "root", 1, "gate", 2], "links": 5, "is_child": True},
     ),
     (
@@ -69,10 +69,12 @@ WIRE = [
     ),
     (wire.Watch(True), {"type": "watch", "is_on": True}),
     (
-        wire.Wishes((wire.Wish(1, 9),), (wire.Wish(3, 7),), (wire.Wish(2, 8),)),
+        wire.MergeRequests(
+            (wire.MergeRequest(1, 9),), (wire.MergeRequest(3, 7),), (wire.MergeRequest(2, 8),)
+        ),
         {"type": "wishes", "made": [[1, 9]], "accepted": [[3, 7]], "declined": [[2, 8]]},
     ),
-    (wire.Pulse(b"h", 3), {"type": "pulse", "heartbeat": b"h", "age": 3}),
+    (wire.Beat(b"h", 3), {"type": "pulse", "heartbeat": b"h", "age": 3}),
     (wire.Contacts((CONTACT,)), {"type": "contacts", "contacts": CONTACTS}),
     (wire.Revocations((b"r",)), {"type": "revocations", "signed": [b"r"]}),
     (wire.GetMerge(1), {"type": "getmerge", "base": 1}),
@@ -244,7 +246,7 @@ def test_news_of_a_known_type_is_never_skipped(extra):
         {"type": "place", "way": [False, "root", 0, "gate", -1], "links": 0},
         {"type": "roster", "changed": [MEMBER] * (wire.ENTRIES_PER_MESSAGE + 1)},
         {"type": "roster", "changed": [MEMBER | {"reason": "a" * wire.REASON_LENGTH}]},
-        {"type": "wishes", "made": [[1, 2]] * (wire.MOST_WISHES + 1)},
+        {"type": "wishes", "made": [[1, 2]] * (wire.MOST_MERGE_REQUESTS + 1)},
         {"type": "contacts", "contacts": CONTACTS * (wire.CONTACTS_PER_MESSAGE + 1)},
         {"type": "revocations", "signed": [bytes(limits.STATEMENT_BYTES + 1)]},
     ],

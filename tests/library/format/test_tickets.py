@@ -137,7 +137,7 @@ def test_a_newer_ticket_asks_for_an_upgrade():
 def test_a_mutated_ticket_with_a_good_checksum_is_refused_or_keeps_its_channel():
     for body in mutations(messages.encode(TICKET), 300):
         try:
-            assert decode_ticket(spelled(body)).membership.channel == CHANNEL
+            assert decode_ticket(spelled(body)).credential.channel == CHANNEL
         except (UsageError, NewerFormatError):
             continue
 

@@ -29,9 +29,9 @@ def noise(seed, shape=(100, 100), dtype="BF16"):
     return dtype, list(shape), random.Random(seed).randbytes(size)
 
 
-def nudged(tensor, *places):
+def nudged(tensor, *indices):
     data = bytearray(tensor[2])
-    for place in places:
+    for place in indices:
         data[place] ^= 1
     return *tensor[:2], bytes(data)
 

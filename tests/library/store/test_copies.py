@@ -120,7 +120,7 @@ def test_a_leased_copy_is_untouched_until_its_last_holder_lets_go(copies):
 
 def test_a_lease_ends_with_its_holder(tmp_path):
     code = (
-        "import pathlib, sys; from pulsenet._disk import lease;"
+        "import pathlib, sys; from pulsenet._os import lease;"
         "print(lease.hold(pathlib.Path(sys.argv[1])), flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -25,7 +25,7 @@ def test_the_golden_identity_and_position_are_written_and_read(tmp_path, monkeyp
 
 def test_a_new_trainer_has_a_new_channel_whose_keys_only_its_owner_can_read(tmp_path):
     identity, other = home.trainer_identity(tmp_path), home.trainer_identity(tmp_path)
-    assert identity.ticket.membership.channel != other.ticket.membership.channel
+    assert identity.ticket.credential.channel != other.ticket.credential.channel
     assert not files_of(tmp_path)
     home.save_identity(tmp_path, identity)
     assert home.trainer_identity(tmp_path) == identity

@@ -5,7 +5,7 @@ import pytest
 from checkpoints import flip_byte
 from library.format.samples import CHANNEL, SECRET, merge
 from pulsenet._format.merge import sign_merge
-from pulsenet._format.wire import MOST_WISHES
+from pulsenet._format.wire import MOST_MERGE_REQUESTS
 from pulsenet._store.merges import Merges
 
 
@@ -77,7 +77,7 @@ def test_one_that_has_expired_takes_no_room_from_the_rest(merges):
 
 
 def test_however_small_they_are_only_a_few_are_kept(merges):
-    for base in range(1, MOST_WISHES + 3):
+    for base in range(1, MOST_MERGE_REQUESTS + 3):
         add(merges, base, 100)
     merges.collect(1, math.inf)
-    assert len(merges.spans) == MOST_WISHES
+    assert len(merges.spans) == MOST_MERGE_REQUESTS

@@ -15,7 +15,7 @@ RELEASED = Path(__file__).parents[2] / "released"
 @pytest.mark.parametrize(("node", "other"), [("trainer", "peer"), ("peer", "trainer")])
 def test_a_stored_node_keeps_its_contacts_revocations_and_merged_patch(tmp_path, node, other):
     folder = shutil.copytree(RELEASED / "format-1", tmp_path / "copy")
-    channel = home.trainer_identity(folder / "trainer").ticket.membership.channel
+    channel = home.trainer_identity(folder / "trainer").ticket.credential.channel
     assert "departed" in invitations.invited_names(folder / "trainer")
     assert [known.contact.id for known in home.read_contacts(folder / node)] == [other]
     assert invitations.Revocations(folder / node, channel).next_generation("departed") == 1
@@ -29,7 +29,7 @@ def test_a_stored_node_keeps_its_contacts_revocations_and_merged_patch(tmp_path,
 
 def test_a_stored_record_keeps_what_its_budget_held_back(tmp_path):
     folder = shutil.copytree(RELEASED / "format-1-budget/trainer", tmp_path / "copy")
-    channel = home.trainer_identity(folder).ticket.membership.channel
+    channel = home.trainer_identity(folder).ticket.credential.channel
     record = Replica(folder, tmp_path, channel).store.chain.record(4)
     assert (record.exact, record.residual, record.residual_max) == (False, 934, 2**-13)
     assert record.sweep == 4_194_715
@@ -42,6 +42,6 @@ def test_a_stored_key_file_takes_its_channel_and_members_to_a_new_folder(tmp_pat
     assert home.trainer_identity(tmp_path) == home.trainer_identity(stored / "trainer")
     assert [known.contact.id for known in home.read_contacts(tmp_path)] == ["peer"]
     assert "departed" in invitations.invited_names(tmp_path)
-    channel = identity.ticket.membership.channel
+    channel = identity.ticket.credential.channel
     assert invitations.Revocations(tmp_path, channel).next_generation("departed") == 1
     assert home.is_unrecovered(tmp_path)

@@ -11,7 +11,7 @@ def test_a_boxs_runs_are_its_places_in_any_stretch_of_the_whole():
             box = box.chunk(axis, 2, random.integers(2))
         numbers = np.arange(np.prod(box.whole)).reshape(box.whole)
         start, stop = sorted(random.integers(-3, numbers.size + 4, 2))
-        places = numbers[box.slices()].ravel()
-        expected = [(place, n) for n, place in enumerate(places) if start <= place < stop]
+        indices = numbers[box.slices()].ravel()
+        expected = [(place, n) for n, place in enumerate(indices) if start <= place < stop]
         runs = box.runs(start, stop) if box.volume else ()
         assert [(to + n, at + n) for to, at, size in runs for n in range(size)] == expected

@@ -36,9 +36,9 @@ def test_each_weight_of_any_box_is_located_where_the_loader_put_it(shape, data):
 
     load([("a", source)])
     (found,) = place(model, load, {"a": source})["a"]
-    inside, places = found.locate(np.arange(source.numel()))
-    assert model["weight"].view(-1)[places].tolist() == source.view(-1)[inside].tolist()
-    assert len(places) == box.numel()
+    inside, indices = found.locate(np.arange(source.numel()))
+    assert model["weight"].view(-1)[indices].tolist() == source.view(-1)[inside].tolist()
+    assert len(indices) == box.numel()
 
 
 LOADERS = {

@@ -216,6 +216,6 @@ def test_a_forgotten_cast_is_named_as_what_passes_the_budget(trainer):
 def test_a_dense_change_needs_memory_for_no_whole_segment(trainer):
     old, new = (stored(trainer.random.normal(0, 1, 1 << 21), "BF16").data.cast("B") for _ in "on")
     with allocating_under(5 << 20):
-        changes = residual.Pending(old, new, "BF16", 0)
+        changes = residual.Residual(old, new, "BF16", 0)
         assert changes.graded(scale := changes.scale()).sum() > 2e6
-        assert changes.hold_back(residual.Ration(scale, 110, 5000, 5000, 77)).weights > 1e6
+        assert changes.hold_back(residual.Quota(scale, 110, 5000, 5000, 77)).weights > 1e6

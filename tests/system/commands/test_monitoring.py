@@ -100,7 +100,7 @@ def test_no_answer_and_no_log_holds_a_secret(fleet):
         decode_ticket(fleet.ticket),
         keyfile.trainer_identity(folder / "trainer", None),
     )
-    keys = ticket.membership.secret, identity.channel_secret, identity.peer_secret
+    keys = ticket.credential.secret, identity.channel_secret, identity.peer_secret
     secrets = [fleet.ticket[-40:], *(form for key in keys for form in (key.hex(), repr(key)[2:-1]))]
     for node in "trainer", "peer":
         replies = [get(fleet, node, path) for path in ("/", "/status", "/metrics", "/readyz")]

@@ -98,7 +98,7 @@ def test_a_peer_is_run_examined_and_taken_to_another_channel(shell):
     key_file = shell.folder / shell.json("trainer", "leave")["key_file"]
     assert shell.nodes.pop("trainer").wait(PATIENCE_SECONDS) == 0
     kept = keyfile.trainer_identity(shell.folder / "new", key_file)
-    assert kept.ticket.membership.channel.hex() == channel
+    assert kept.ticket.credential.channel.hex() == channel
     assert keyfile.read_members(key_file).highest == 2
     assert files_of(shell.folder / "trainer/weights/current") == files_of(folder)
     shell.start("trainer", "serve")

@@ -82,7 +82,7 @@ async def test_a_wish_that_nobody_answers_is_soon_given_up(cluster, autojump_clo
     hear = parent._conversations._hear
 
     async def deaf_to_wishes(neighbour, news):
-        await hear(neighbour, None if isinstance(news, wire.Wishes) else news)
+        await hear(neighbour, None if isinstance(news, wire.MergeRequests) else news)
 
     monkeypatch.setattr(parent._conversations, "_hear", deaf_to_wishes)
     await cluster.expect(await cluster.peer(via=["parent"]), seconds=4.5)
@@ -98,7 +98,7 @@ async def test_a_wish_goes_round_a_frozen_parent(cluster, autojump_clock, monkey
     hear, wished = parent._conversations._hear, []
 
     async def freeze_at_a_wish(neighbour, news):
-        if isinstance(news, wire.Wishes):
+        if isinstance(news, wire.MergeRequests):
             wished.append(news)
             await trio.sleep_forever()
         await hear(neighbour, news)

@@ -42,7 +42,7 @@ async def test_the_swarm_stays_whole_when_the_only_node_that_all_knew_is_gone(
     cluster.network.behind_nat = {"trainer"}
     await cluster.stop(trainer)
     trainer = await cluster.trainer(via=["door"])
-    peers = await cluster.peers(8, ticket=Ticket(cluster.ticket.membership, ()), via=["door"])
+    peers = await cluster.peers(8, ticket=Ticket(cluster.ticket.credential, ()), via=["door"])
     await trio.sleep(5)
     await cluster.stop(door)
     await cluster.publish(trainer)
@@ -136,7 +136,7 @@ async def test_an_unreachable_peer_address_shows_while_others_work(cluster, auto
     await trio.sleep(60)
     assert peer.status().unreachable == ["/memory/absent: connection refused"]
     assert caplog.text.count("Cannot link to /memory/absent") == 1
-    await cluster.peer("absent", Ticket(cluster.ticket.membership, ()))
+    await cluster.peer("absent", Ticket(cluster.ticket.credential, ()))
     await trio.sleep(6)
     assert peer.status().unreachable == []
 

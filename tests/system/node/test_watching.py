@@ -292,7 +292,9 @@ async def test_prime_rl_gets_its_config_from_the_base(cluster, saver, autojump_c
     (base / "config.json").write_text('{"torch_dtype": "float32"}')
     with ExitStack() as stack:
         trainer = await cluster.trainer(watch=saver.folder, base=base, dtype="bf16")
-        trainer.companions = stack.enter_context(open_all({"config.json": base / "config.json"}))
+        trainer.metadata_files = stack.enter_context(
+            open_all({"config.json": base / "config.json"})
+        )
         for step in 1, 2, 3:
             folder = await saver.save(f"step_{step}", step, ["tmp-rank0.safetensors"])
             assert len(await steps(trainer, after=12)) == step

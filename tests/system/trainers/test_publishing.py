@@ -171,7 +171,7 @@ def test_a_stream_refills_its_snapshot_until_its_tensors_change(publisher, curre
         sent = {name: torch.randn(int(size)) for name, size in sizes.split()}
         publisher.publish(through_one_buffer(sent))
         assert bits(arrived(current)) == bits(sent)
-        used.append(publisher._stage._snapshot)
+        used.append(publisher._outbox._snapshot)
     assert used[0] is used[1] is not used[2]
 
 

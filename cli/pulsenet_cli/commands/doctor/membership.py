@@ -26,8 +26,8 @@ def check_ticket(host: Host) -> Iterator[Finding]:
     if identity.channel_secret:
         yield Finding("ok", "A trainer needs no ticket.")
         return
-    channel = identity.ticket.membership.channel
-    invited = verify_invitation(channel, identity.ticket.membership.invitation)
+    channel = identity.ticket.credential.channel
+    invited = verify_invitation(channel, identity.ticket.credential.invitation)
     about = f"The invitation {invited.name} to channel {channel.hex()[:8]}"
     remedy = "Run `pulsenet invite` on the trainer, and join with the new ticket."
     has_revocations = not host.node and (host.data / "revocations").is_dir()

@@ -14,7 +14,7 @@ from pulsenet._format.record import Record
 
 LABEL = "pulsenet.watch"
 QUIET_SECONDS = 2  # Without a marker, a checkpoint must stay as it is for this long.
-DOUBT_SECONDS = 10  # And for this long if it looks unusual.
+SUSPECT_SECONDS = 10  # And for this long if it looks unusual.
 
 _MARK = re.compile(r"(?P<saved>-?\d{1,20})(/(?P<highest>\d{1,19}))?")
 _RECORDS_SEARCHED = 1000
@@ -101,7 +101,7 @@ def patience(
     is_vouched = sighting.marker is not None and sighting.marker >= sighting.saved
     is_partly_old = any(_spans(sighting, time) for time in _other_saves(sighting, seen, mark))
     if sighting.is_sealed:
-        return Patience(DOUBT_SECONDS if is_partly_old else 0)
+        return Patience(SUSPECT_SECONDS if is_partly_old else 0)
     if is_vouched and not is_partly_old:  # A copy may bring the marker first, with its time.
         return Patience(QUIET_SECONDS)
     earlier = (each for each in seen if each.order < sighting.order and each.weights)
@@ -116,7 +116,7 @@ def patience(
         return _never("may have shards of two different steps")
     lacks_files = (before.names if before else {"config.json"}) - {*sighting.names, *supplied}
     is_unusual = is_out_of_order or lacks_files or sighting.marker is not None
-    return Patience(DOUBT_SECONDS if is_unusual else QUIET_SECONDS)
+    return Patience(SUSPECT_SECONDS if is_unusual else QUIET_SECONDS)
 
 
 def _never(fault: str) -> Patience:

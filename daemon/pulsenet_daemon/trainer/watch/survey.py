@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pulsenet._checkpoint.pickles import INDEX, converted
 from pulsenet._checkpoint.selection import (
     choose,
-    is_companion,
+    is_metadata_file,
     is_weights,
     select,
     series_of,
@@ -59,7 +59,7 @@ def survey(folder: Path) -> list[Look]:
 
 def open_seen(
     look: Look,
-    companions: Mapping[str, int],
+    metadata_files: Mapping[str, int],
     dtype: str | None,
     held: ExitStack,
     on_progress: OnProgress,
@@ -71,7 +71,7 @@ def open_seen(
     if not look.sighting.is_sealed:
         _check_closed(look.path, descriptors)
     usable = held.enter_context(converted(descriptors, on_progress))
-    source = source_of({**companions, **usable}, dtype)
+    source = source_of({**metadata_files, **usable}, dtype)
     for name, descriptor in descriptors.items():  # From here on, the source notices any change.
         if _stamp(os.fstat(descriptor))[:3] != look.stamps[name][:3]:
             raise _still_written(name)
@@ -118,7 +118,7 @@ def _sighting(
 ) -> Sighting:
     weights = [name for name in names if is_weights(name)]
     series = next(filter(None, map(series_of, weights)), None)
-    indexes = [name for name in names if name.endswith(INDEX) and not is_companion(name)]
+    indexes = [name for name in names if name.endswith(INDEX) and not is_metadata_file(name)]
     markers = [stamps[name] for name in _MARKERS if name in stamps]
     marker = max(markers, key=lambda stamp: stamp.saved, default=None)
     return Sighting(

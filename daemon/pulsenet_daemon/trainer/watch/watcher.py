@@ -56,7 +56,7 @@ class _Candidate:
     @property
     def fault(self) -> str | None:
         """A trainer that is only slow gets some time."""
-        if self.failure and self.quiet_seconds >= readiness.DOUBT_SECONDS:
+        if self.failure and self.quiet_seconds >= readiness.SUSPECT_SECONDS:
             return self.failure
         return self.patience.objection if self.quiet_seconds >= _STALLED_SECONDS else None
 
@@ -128,7 +128,7 @@ class Watcher:
                 if not candidate or candidate.look != look:
                     candidate = _Candidate(look, trio.current_time())
                 candidate.patience = readiness.patience(
-                    look.sighting, self._seen, self._taken, self._mark, self._node.companions
+                    look.sighting, self._seen, self._taken, self._mark, self._node.metadata_files
                 )
                 self._candidates.append(candidate)
 
@@ -139,7 +139,7 @@ class Watcher:
             with explained(), ExitStack() as held:
                 step = await trio.to_thread.run_sync(survey.step_of, look)
                 dtype = parse_dtype(node.settings.dtype)
-                opening = partial(survey.open_seen, look, node.companions, dtype, held)
+                opening = partial(survey.open_seen, look, node.metadata_files, dtype, held)
                 source = await Activity().run("Opening", opening)
                 done = await self._offer(source, step, {readiness.LABEL: mark.label})
         except PulsenetError as error:

@@ -19,8 +19,8 @@ def checksummed(body):
     letters = base64.b32encode(body + hash_of(body)[:4]).decode().rstrip("=")
     ticket = decode_ticket(f"pulsenet{letters}")
     check_message(ticket)
-    genuine = TICKET.membership.channel, TICKET.membership.invitation
-    assert (ticket.membership.channel, ticket.membership.invitation) == genuine
+    genuine = TICKET.credential.channel, TICKET.credential.invitation
+    assert (ticket.credential.channel, ticket.credential.invitation) == genuine
 
 
 SEEDS = [
