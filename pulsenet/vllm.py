@@ -22,7 +22,7 @@ _background = ThreadPoolExecutor(1, "pulsenet-staging")
 
 
 def _answering(method: Callable[P, _Answer]) -> Callable[P, _Answer]:
-    """Once one rank has raised, vLLM pairs the others' replies with the wrong calls."""
+    """Turn errors into answers. Once a rank raises, vLLM pairs replies with the wrong calls."""
 
     @wraps(method)
     def answer(*arguments: P.args, **keywords: P.kwargs) -> _Answer:
@@ -35,7 +35,7 @@ def _answering(method: Callable[P, _Answer]) -> Callable[P, _Answer]:
 
 
 class Worker:
-    """vLLM makes this a base of its own worker, which is `self`."""
+    """The worker extension. vLLM makes it a base of its own worker, which is `self`."""
 
     _pulsenet_patcher: Patcher | None = None
     _pulsenet_staging: Future[_Answer] | None = None
@@ -77,7 +77,7 @@ class Worker:
 
 
 def _check_plain(config: Any) -> None:
-    """Each of these keeps weights in a form, or in a place, that a patch would miss."""
+    """Refuse an engine that keeps weights in a form, or in a place, that a patch would miss."""
     for feature, is_on in (
         ("quantization", config.model_config.quantization),
         ("LoRA", config.lora_config),
@@ -89,7 +89,7 @@ def _check_plain(config: Any) -> None:
 
 
 def _refresher(worker: Any) -> Callable[[], None]:
-    """What vLLM itself does after it writes weights in their running form."""
+    """Return what vLLM itself runs after it writes weights in their running form."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
     from vllm.model_executor.utils import weights_already_processed

@@ -32,7 +32,7 @@ class Staged(NamedTuple):
 
 
 class Patcher:
-    """One call at a time. `stage` changes nothing, and may run beside the model."""
+    """The patcher of one model. It takes one call at a time, and `stage` changes nothing."""
 
     def __init__(self, model: torch.nn.Module, load: Loader) -> None:
         self._model, self._load = model, load
@@ -42,7 +42,7 @@ class Patcher:
 
     @torch.inference_mode()
     def stage(self, changes: Path, checksum: str, folder: Path, base: str, target: str) -> Staged:
-        """`folder` holds the version `base`. It is read only if that is new to this patcher."""
+        """Return the checked writes. `folder` holds `base`, and is read only if that is new."""
         data = _mapped(changes)
         if digest(data).hex() != checksum:
             raise PulsenetError(f"{changes} is damaged.")
@@ -111,6 +111,6 @@ def _tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _mapped(path: Path) -> memoryview:
-    """The ranks of a host share these pages. The node keeps the file whole meanwhile."""
+    """Map a file, so that a host's ranks share its pages. The node keeps it whole meanwhile."""
     with files.opened(path) as descriptor:
         return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))

@@ -34,7 +34,7 @@ class Placement(NamedTuple):
     view: torch.Tensor  # Of the model's memory, in the box's shape.
 
     def locate(self, indices: Indices) -> tuple[NDArray[np.bool_], Indices]:
-        """Which of these weights are in the box, and where those are in the view's storage."""
+        """Return which of these weights are in the box, and their indices in the storage."""
         rest, found = indices - self.offset, np.full_like(indices, self.view.storage_offset())
         inside = rest >= 0
         for stride, size, step in self._axes():
@@ -45,7 +45,7 @@ class Placement(NamedTuple):
         return inside, found[inside]
 
     def _axes(self) -> list[tuple[int, int, int]]:
-        """From the outermost, with neighbours joined where both sides run on without a gap."""
+        """Return the axes from the outermost, joined where both sides run on without a gap."""
         axes: list[tuple[int, int, int]] = []
         for axis in sorted(
             zip(self.strides, self.view.shape, self.view.stride(), strict=True), reverse=True
@@ -61,7 +61,7 @@ class Placement(NamedTuple):
 def place(
     model: torch.nn.Module, load: Loader, checkpoint: Mapping[str, torch.Tensor]
 ) -> dict[str, list[Placement]]:
-    """Each tensor of `checkpoint` is contiguous, and has a storage of its own."""
+    """Return each tensor's placements. Each must be contiguous, with a storage of its own."""
     rehearsal = _Rehearsal(model, checkpoint)
     with torch.no_grad(), rehearsal:
         load(iter(checkpoint.items()))
@@ -92,7 +92,7 @@ def _holds(view: torch.Tensor, values: torch.Tensor) -> bool:
 
 
 class _Rehearsal(TorchDispatchMode):
-    """It acts on this thread alone, so the engine may serve meanwhile."""
+    """A dry run that notes each copy. It acts on this thread alone, so the engine may serve."""
 
     def __init__(self, model: torch.nn.Module, checkpoint: Mapping[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""What each running engine was built from. Like the engine, it outlasts the node's restart."""
+"""Store what each running engine was built from, since an engine outlasts the node's restart."""
 
 import json
 from contextlib import suppress
@@ -26,7 +26,7 @@ def build_in(folder: Folder) -> Build:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Empty if there is none to read. A reload does without it too."""
+    """Return the folder's config, or an empty one. A reload does without it too."""
     try:
         # Some configs hold Infinity, which only this parser takes.
         config = json.loads(files.read_file(folder / "config.json", _CONFIG_BYTES))
@@ -36,7 +36,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 class Builds:
-    """A cache: without it, only what the engine itself tells is checked."""
+    """A cache of builds, by engine. Without it, only what the engine reports is checked."""
 
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir / FOLDER

@@ -20,7 +20,7 @@ class RejectedError(PulsenetError):
 
 class EngineClient:
     def __init__(self, kind: str, url: str, key: str | None, if_absent: str) -> None:
-        """`if_absent` is the remedy for a route that the server does not have."""
+        """Make a client. `if_absent` is the remedy for a route that the server does not have."""
         self.name, self._if_absent = f"{kind}={url}", if_absent
         self._client = httpx.AsyncClient(
             base_url=url,

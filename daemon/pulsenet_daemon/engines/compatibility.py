@@ -44,12 +44,12 @@ def build_of(config: Config, tensors: Iterable[Tensor]) -> Build:
 
 
 def structure_of(config: Config) -> Build:
-    """All that can be taken on trust from the config that an engine reports."""
+    """Return the build that an engine's reported config shows, whatever its overrides."""
     return Build({key: value for key, value in _settings(config) if _STRUCTURE.fullmatch(key)})
 
 
 def misfit(running: Build, wanted: Build) -> str | None:
-    """What the version has that the engine cannot take."""
+    """Describe what the version has that the engine cannot take, if anything."""
     changed = [
         f"{key} {value:.40} in place of {running.settings[key]:.40}"
         for key, value in wanted.settings.items()
@@ -74,7 +74,7 @@ def _settings(config: Config, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _with_one_rope(config: Config) -> Config:
-    """transformers 4 and 5 spell these differently."""
+    """Return the config with RoPE in one spelling, since transformers 4 and 5 differ."""
     if not config.keys() & {"rope_theta", *_ROPE}:
         return config
     rope = {"rope_theta": config.get("rope_theta")}

@@ -1,4 +1,4 @@
-"""The changes between two versions, written once for all the engines of a host."""
+"""The delta between two versions, written once for all the engines of a host."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -25,8 +25,8 @@ class DeltaFiles:
         self._files: dict[tuple[Path, Path], _Shared] = {}
 
     @asynccontextmanager
-    async def changes(self, old: Folder, new: Folder) -> AsyncIterator[tuple[Path, bytes]]:
-        """A file beside the two folders, and its hash."""
+    async def between(self, old: Folder, new: Folder) -> AsyncIterator[tuple[Path, bytes]]:
+        """Yield the delta's file, which lies beside the two folders, and its hash."""
         key = old.path, new.path
         shared = self._files.setdefault(key, _Shared(files.hidden(new.path.parent)))
         shared.users += 1

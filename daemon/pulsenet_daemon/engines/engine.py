@@ -23,7 +23,7 @@ class Switched(NamedTuple):
     in_place: bool = False
 
 
-class RefusedError(PulsenetError):
+class NotSwitchedError(PulsenetError):
     """The switch was not begun, so the engine has what it had."""
 
 
@@ -32,7 +32,7 @@ class Engine(Protocol):
     uses_previous: bool  # Whether the folder that it serves should stay, until the next switch.
 
     async def has(self, version: int | None) -> bool:
-        """Whether it still serves that version. Raises if it cannot be asked."""
+        """Whether the engine still serves that version. Raises if it cannot be asked."""
 
     async def switch(self, new: Version, lease: int, previous: Version | None) -> Switched:
-        """Both folders are held. After any error but a refusal, the weights may be mixed."""
+        """Make the engine serve `new`. Any error but `NotSwitchedError` may leave mixed weights."""

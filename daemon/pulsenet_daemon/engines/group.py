@@ -52,7 +52,7 @@ class Engines:
 
 
 def examine(kind: str, url: str, key: str | None = None) -> str | None:
-    """Why a node could not switch that engine, with the remedy. It blocks."""
+    """Return why a node could not switch that engine, with the remedy. It blocks."""
 
     async def ask() -> str | None:
         nowhere = Path()

@@ -29,7 +29,7 @@ class Hook:
         self._command, self._seconds = command, seconds
 
     async def has(self, version: int | None) -> bool:
-        """Nothing says what has become of the engine behind a command."""
+        """Whether a version was loaded. Nothing tells what has become of it since."""
         return version is not None
 
     async def switch(self, new: Version, lease: int, previous: Version | None) -> Switched:
@@ -39,7 +39,7 @@ class Hook:
 
 
 async def run_hook(command: str, seconds: float, record: Record, path: Path, lease: int) -> None:
-    """It inherits the lease, so that the version stays held even if the node is killed."""
+    """Run the command. It inherits the lease, which so holds even if the node is killed."""
     environment = {key: value for key, value in os.environ.items() if key != "PULSENET_TICKET"}
     environment |= {
         "PULSENET_PATH": str(path),
@@ -72,7 +72,7 @@ async def run_hook(command: str, seconds: float, record: Record, path: Path, lea
 
 @contextmanager
 def _logged_pipe() -> Iterator[int]:
-    """Its reader outlives the block, since a child that the command leaves behind may yet write."""
+    """Yield a pipe to the log. Its reader outlives the block, as the command's children may."""
     reading, writing = os.pipe()
     trio.lowlevel.spawn_system_task(_log_lines, trio.lowlevel.FdStream(reading))
     try:

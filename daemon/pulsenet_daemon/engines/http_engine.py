@@ -13,7 +13,7 @@ from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet_daemon.engines.builds import Builds, build_in, read_config
 from pulsenet_daemon.engines.client import EngineClient, RejectedError
 from pulsenet_daemon.engines.compatibility import Build, Config, misfit, structure_of
-from pulsenet_daemon.engines.engine import RefusedError, Switched, Version
+from pulsenet_daemon.engines.engine import NotSwitchedError, Switched, Version
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.tasks import explained
 
@@ -33,33 +33,33 @@ class HttpEngine(ABC):
 
     @abstractmethod
     async def label(self) -> str:
-        """An engine that has just started has one that is no number."""
+        """Return the engine's weight version. That of a new engine is no number."""
 
     @abstractmethod
     async def meet(self) -> Config:
-        """Called for each new run of the engine. Gives as much of its model's config as it can."""
+        """Return what is known of the model's config. Called for each new run of the engine."""
 
     @abstractmethod
     async def pause(self) -> None:
-        """Keep the running requests."""
+        """Pause generation, and keep the running requests."""
 
     @abstractmethod
     async def reload(self, path: Path, label: str) -> None:
-        """Leave no prefix in the cache."""
+        """Load a whole folder, and leave no prefix in the cache."""
 
     @abstractmethod
     async def resume(self) -> None: ...
 
     async def prepare(self, new: Version, previous: Version | None) -> Patch | None:
-        """While it still serves. May give a quicker way than a reload, or refuse."""
+        """Return a quicker way than a reload, if there is one. The engine still serves."""
         return None
 
     def seen(self, path: Path) -> Path:
-        """A path in the weights folder, as the engine sees it."""
+        """Return a path in the weights folder as the engine sees it."""
         return (self.settings.engine_path or path.parent) / path.name
 
     async def config_at(self, model: str) -> Config:
-        """Of the folder that the engine names, unless that is a Hub id or in another container."""
+        """Return the config in the engine's folder, unless that is a Hub id or out of reach."""
         if self.settings.engine_path or not Path(model).is_absolute():
             return {}
         return await trio.to_thread.run_sync(read_config, Path(model))
@@ -78,7 +78,7 @@ class HttpEngine(ABC):
         except BadDataError:
             raise
         except PulsenetError as error:
-            raise RefusedError(str(error)) from error
+            raise NotSwitchedError(str(error)) from error
         began = trio.current_time()
         try:
             await _finishing(lambda: self._load(new, patch))
@@ -121,7 +121,7 @@ class HttpEngine(ABC):
 
 
 async def _finishing(work: Callable[[], Awaitable[None]]) -> None:
-    """A cancellation gives the work a moment to end, as it would leave the engine paused."""
+    """Run the work, with a moment's grace if cancelled, lest the engine stay paused."""
     scope = trio.CancelScope(shield=True)
 
     async def limit() -> None:

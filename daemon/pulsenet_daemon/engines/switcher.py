@@ -9,7 +9,7 @@ from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.control import EngineStatus, sendable
 from pulsenet._os import lease
 from pulsenet._store.replica import Copy, Replica
-from pulsenet_daemon.engines.engine import Engine, RefusedError, Switched, Version
+from pulsenet_daemon.engines.engine import Engine, NotSwitchedError, Switched, Version
 from pulsenet_daemon.tasks import Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
@@ -87,7 +87,7 @@ class Switcher:
     async def _switch_or_go_back(self, new: Version, previous: Version | None) -> None:
         try:
             await self._switch(new, previous)
-        except RefusedError:
+        except NotSwitchedError:
             self._kept.close()  # The wait may be long, and the node needs the room.
             raise
         except BadDataError:
@@ -118,7 +118,7 @@ class Switcher:
 
     @asynccontextmanager
     async def _previous(self) -> AsyncIterator[Version | None]:
-        """What to patch from, and go back to. After a repair, the engine may hold the damage."""
+        """Yield the version to patch from and go back to. A repair rules it out as damaged."""
         loaded = self._loaded
         if not (loaded and self._engine.uses_previous and self._repairs == self._replica.repairs):
             yield None

@@ -53,7 +53,7 @@ class _ServerInfo(msgspec.Struct):
 
 
 class _Answer(msgspec.Struct):
-    """One rank's. The plug-in never raises, since that puts the ranks' replies out of step."""
+    """One rank's answer. The plug-in never raises, since that puts replies out of step."""
 
     error: str | None = None
     is_working: bool = False
@@ -65,7 +65,7 @@ class _Answers(msgspec.Struct):
 
 
 class _DeclinedError(RejectedError):
-    """The plug-in could not do it."""
+    """The plug-in answered with an error."""
 
 
 class Vllm(HttpEngine):
@@ -95,7 +95,7 @@ class Vllm(HttpEngine):
         if not (previous and self._chances):
             return None
         try:
-            await self._hand_over(previous, new)
+            await self._stage(previous, new)
         except (NotSparseError, _DeclinedError, OSError) as error:
             self._chances -= isinstance(error, _DeclinedError)
             log.info("Version %d goes to %s whole. %s", new.record.version, self.name, error)
@@ -125,9 +125,9 @@ class Vllm(HttpEngine):
             )
         await self.routes.post("/resume")
 
-    async def _hand_over(self, old: Version, new: Version) -> None:
-        """The ranks read and check the changes while they go on serving."""
-        async with self._delta_files.changes(old.folder, new.folder) as (path, digest):
+    async def _stage(self, old: Version, new: Version) -> None:
+        """Have the ranks read and check the delta while they go on serving."""
+        async with self._delta_files.between(old.folder, new.folder) as (path, digest):
             answers = await self._call(
                 "pulsenet_stage",
                 changes=str(self.seen(path)),
