@@ -28,7 +28,7 @@ class Backlog:
         self._thread: threading.Thread | None = None
 
     def start(self, work: Callable[[], Published]) -> Future[Published]:
-        """Call `settle` first."""
+        """The future of `work`, which runs in a thread. Call `settle` first."""
         outcome = _Outcome()
         outcome.set_running_or_notify_cancel()
 
@@ -49,7 +49,7 @@ class Backlog:
             wait([self._last])
 
     def close(self) -> None:
-        """Outlast the thread too. If it frees tensors while Python exits, torch aborts."""
+        """Wait for the thread to end. If it frees tensors while Python exits, torch aborts."""
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 

@@ -87,7 +87,7 @@ class OwnNode:
             self._process.wait()
 
     def _keep(self, command: list[str], started: Future[subprocess.Popen[str]]) -> None:
-        """The kernel stops the node when the thread that started it ends, so this one stays."""
+        """Start the node and log its output. The kernel stops the node when this thread ends."""
         try:
             process = subprocess.Popen(
                 command,
@@ -116,7 +116,7 @@ class OwnNode:
                 raise kind("\n".join(["The node did not start.", *self._said]))
 
     def _is_listening(self) -> bool:
-        """Another node may have the folder, and then this one is about to say so."""
+        """Whether this node answers on the socket. Another node may have the folder."""
         with suppress(NoNodeError), self._client.connect(startup=0) as connection:
             other = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             return bool(_CREDENTIALS.unpack(other)[0] == self._process.pid)

@@ -204,7 +204,7 @@ class Publisher(Handle):
         cast: str | None,
         budget: Budget,
     ) -> Future[Published]:
-        """A folder has no snapshot but the version itself."""
+        """Publish a folder. This always blocks, since a folder has no snapshot but the version."""
 
         def publish() -> Published:
             with files.explained():
@@ -230,8 +230,8 @@ class Publisher(Handle):
         from pulsenet._torch.outbox import Outbox
 
         began = time.perf_counter()
-        stage = self._outbox = self._outbox or Outbox(self._ranks, self._mirror)
-        stage.take(weights, cast, tokenizer, as_adapter=lora == "adapter")
+        outbox = self._outbox = self._outbox or Outbox(self._ranks, self._mirror)
+        outbox.take(weights, cast, tokenizer, as_adapter=lora == "adapter")
 
         def publish(descriptors: Mapping[str, int]) -> Published:
             with files.explained():
@@ -246,7 +246,7 @@ class Publisher(Handle):
                 )
             return dataclasses.replace(done, seconds=time.perf_counter() - began)
 
-        return self._backlog.start(partial(stage.send, publish))
+        return self._backlog.start(partial(outbox.send, publish))
 
     def _close_at_exit(self) -> None:
         atexit.unregister(self._at_exit)

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def lend(ranks: Ranks, snapshot: Snapshot, use: Callable[[int], T]) -> T:
-    """Every rank calls it. The first calls `use` with the file, and all get its outcome."""
+    """The outcome of `use`, which the first rank calls with the file. Every rank must call this."""
     if ranks.count == 1:
         return use(snapshot.file.descriptor)
     parts = ranks.gather(snapshot.parts)
@@ -109,7 +109,7 @@ class _Assembly:
                 buffer[to - offset : to - offset + size] = data[at - start : at - start + size]
 
     def _moves(self, start: int, stop: int) -> dict[int, list[tuple[int, int, int]]]:
-        """For each rank: places in the file, the same in its memory, and lengths."""
+        """The copies that fill a range, by rank: offset in the file, offset in memory, and size."""
         moves = defaultdict(list)
         first = max(bisect_right(self._starts, start) - 1, 0)
         for number in range(first, bisect_right(self._starts, stop - 1)):

@@ -23,7 +23,7 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def chunk(self, axis: int, count: int, which: int) -> "Box":
-        """As `torch.chunk` cuts, so the last ones may be short or empty."""
+        """One of the parts that `torch.chunk` cuts. The last ones may be short or empty."""
         corner, shape = list(self.corner), list(self.shape)
         length = -(-shape[axis] // count)
         start = min(which * length, shape[axis])
@@ -45,13 +45,13 @@ class Box(NamedTuple):
         return Box(*(tuple(each[axis] for axis in order) for each in self))
 
     def slices(self) -> tuple[slice, ...]:
-        """What takes it out of the whole. It is empty if it is the whole."""
+        """The index that takes the box out of its tensor. It is empty for a whole tensor."""
         return () if self.shape == self.whole else tuple(map(slice, self.corner, self._ends()))
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Its stretches between two places of the flattened whole.
+        """The box's contiguous runs between two indices of the flattened tensor.
 
-        Each is a place in the flattened whole, the same in the flattened box, and a length.
+        Each is an index in the flattened tensor, the same in the flattened box, and a length.
         """
         axes = range(len(self.whole))
         cut = max((axis for axis in axes if self.shape[axis] != self.whole[axis]), default=0)

@@ -40,7 +40,7 @@ class Cut(NamedTuple):
 
 
 class Blend(NamedTuple):
-    """What only `convert` can make, from these tensors."""
+    """A saved tensor that is no plain cut, so `convert` must make it from these tensors."""
 
     sources: tuple[str, ...]
 
@@ -55,7 +55,7 @@ _traced: WeakKeyDictionary[Any, tuple[object, dict[str, Saved]]] = WeakKeyDictio
 
 
 def saved_form(model: Any, tensors: Tensors) -> dict[str, Saved]:
-    """By the names on disk. `model` is the tensors' transformers model, or None."""
+    """Each tensor that is saved, by its name on disk. `model` is a transformers model or None."""
     kinds = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
     if model is None:
         return {name: Saved(*kind, Cut.all_of(name, kind[0])) for name, kind in kinds.items()}
@@ -78,7 +78,7 @@ def convert(model: Any, tensors: Tensors) -> Tensors:
 
 
 class _Tracing(TorchFunctionMode):
-    """Keeps views from being copied, and marks each tensor with those that it was made from."""
+    """A torch mode that marks each tensor with its sources, and keeps views from being copied."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None

@@ -75,7 +75,7 @@ def _is_pending(layer: Any) -> bool:
 
 
 def _merge(layer: Any) -> Tensors:
-    """By PEFT's own code, so that DoRA and the like come out as from `merge_and_unload`."""
+    """The layer's merged tensors. PEFT's own code makes them, as in `merge_and_unload`."""
     inner = _stand_in(layer)
     while isinstance(inner, BaseTunerLayer):  # Each adapted parameter of a module wraps it again.
         inner.merge()

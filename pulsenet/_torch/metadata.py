@@ -34,7 +34,7 @@ _INCIDENTAL = re.compile(
 
 
 def outline(weights: Weights, tokenizer: Any) -> object:
-    """While this stays the same, the files need not be made again."""
+    """A cheap summary of what the files are made from, so that they are remade only on a change."""
     config = getattr(weights.model, "config", None)
     generation = getattr(weights.model, "generation_config", None)
     configs = _essence(config), _essence(generation), generation and _stops(generation)
@@ -92,7 +92,7 @@ def _config(weights: Weights, origin: Path | None) -> Files:
 
 
 def _has_own_head(weights: Weights) -> bool:
-    """As after LoRA on a tied layer. An engine that tied it again would ignore the head."""
+    """Whether a tied head has its own values, as after LoRA. Tying it again would lose them."""
     tied = getattr(weights.model, "_tied_weights_keys", None) or ()
     return any(name in weights.tensors for name in tied)
 

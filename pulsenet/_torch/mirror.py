@@ -37,7 +37,7 @@ class _Window:
 
 
 class Mirror:
-    """It works on the caller's stream, and so follows the optimizer's step."""
+    """The copier from a device. It uses the caller's stream, to follow the optimizer's step."""
 
     def __init__(self, memory: torch.Tensor, is_wanted: bool) -> None:
         self._memory, self._is_wanted = memory, is_wanted
@@ -47,7 +47,7 @@ class Mirror:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Every filling of the snapshot is one, whether or not it calls `copy`."""
+        """The context for one filling of the snapshot, needed even if that never calls `copy`."""
         self._earlier, self._kept = self._kept, {}
         try:
             yield
@@ -57,7 +57,7 @@ class Mirror:
             self._earlier, self._windows = {}, {}
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """`target` is a contiguous view of the snapshot. It is filled by the end of the step."""
+        """Fill `target`, a contiguous view of the snapshot, by the end of the step."""
         if source.is_cpu:
             target.copy_(source)
             return
@@ -74,7 +74,7 @@ class Mirror:
                 done += piece.numel()
 
     def _send(self, window: _Window) -> None:
-        """Its last act on the device is to wait for it, so the next step may use another stream."""
+        """Move a window to the host. It waits for the device, so the next may use any stream."""
         new, runs = bits(window.room[: window.filled]), window.runs
         window.filled, window.runs = 0, []
         key, width = (new.device, new.dtype, *runs), new.element_size()

@@ -23,17 +23,17 @@ class Outbox:
         self._snapshot: Snapshot | None = None
         self._file_name = MODEL_FILE
         self._metadata_files: dict[str, MemoryFile] = {}
-        self._described: object = None  # What the companions were made from.
+        self._outline: object = None  # What the metadata files were made from.
 
     def take(self, given: Any, cast: str | None, tokenizer: Any, as_adapter: bool) -> None:
-        """Afterwards the tensors may change. Call it only while nothing is being sent."""
+        """Snapshot the tensors, which may then change. Call it only while nothing is being sent."""
         ranks, weights = self._ranks, Weights({})
 
         def plan() -> bytes:
             nonlocal weights
             weights = self._collect(given, cast, as_adapter)
             if not (self._snapshot and self._snapshot.fits(weights, cast)):
-                self._snapshot = self._described = None  # Never two at once.
+                self._snapshot = self._outline = None  # Never two at once.
                 self._snapshot = Snapshot(weights, cast, ranks.rank, ranks.count, self._mirror)
             if ranks.is_first:
                 self._describe(weights, tokenizer, cast)
@@ -49,7 +49,7 @@ class Outbox:
             ranks.on_each(partial(self._snapshot.take, weights))
 
     def send(self, publish: Callable[[dict[str, int]], T]) -> T:
-        """Every rank calls it, and the first hands the files to `publish`."""
+        """Hand the files to `publish` on the first rank. Every rank must call this."""
         assert self._snapshot
         others = {name: file.descriptor for name, file in self._metadata_files.items()}
         return assembly.lend(
@@ -65,7 +65,7 @@ class Outbox:
 
     def _describe(self, weights: Weights, tokenizer: Any, cast: str | None) -> None:
         self._file_name = ADAPTER_FILE if weights.adapter_config else MODEL_FILE
-        if (outline := metadata.outline(weights, tokenizer)) != self._described:
+        if (outline := metadata.outline(weights, tokenizer)) != self._outline:
             files = metadata.metadata_files(weights, tokenizer, cast)
             self._metadata_files = {name: MemoryFile(data) for name, data in files.items()}
-            self._described = outline
+            self._outline = outline

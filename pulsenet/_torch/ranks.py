@@ -56,7 +56,7 @@ class Ranks:
         return cast(T, self.on_each(work if self.is_first else lambda: None)[0])
 
     def gather(self, value: T) -> list[T]:
-        """Only the first rank gets the values."""
+        """Every rank's value on the first rank, and an empty list on the others."""
         values: list[Any] = [None] * self.count if self.is_first else []
         with _in_touch():
             self._torch.gather_object(value, values or None, dst=0, group=self._group)
@@ -78,7 +78,7 @@ class Ranks:
             self._group = None
 
     def _tell(self, error: Exception) -> None:
-        """The others may be in a collective that this rank has left, until torch's timeout."""
+        """Send the error to the others, and log it if they are stuck in another collective."""
         expected = error if isinstance(error, PulsenetError) else PulsenetError(repr(error))
         message = "Rank %d has failed, and waits to tell the others: %s"
         alarm = threading.Timer(_SILENT_SECONDS, log.error, (message, self.rank, expected))

@@ -24,13 +24,13 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    """If it is sharded, every rank must call this, in the same order."""
+    """The full tensor. If it is sharded, every rank must call this, in the same order."""
     gathered: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 
 
 def shard_of(tensor: Any) -> Shard | None:
-    """None if the ranks' parts are not plain blocks, but interleaved or still to be summed."""
+    """This rank's block, or None if the ranks' parts are interleaved or still to be summed."""
     box, is_replica = Box.around(tensor.shape), False
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:

@@ -50,7 +50,7 @@ class _Copy(NamedTuple):
 
 
 class Snapshot:
-    """Its plan is made once, since that takes longer than the copy if the tensors are many."""
+    """A host copy of this rank's tensors. It plans once, as that can take longer than a copy."""
 
     def __init__(
         self, weights: Weights, cast: str | None, rank: int, ranks: int, mirror: bool
@@ -86,7 +86,7 @@ class Snapshot:
 
     @contextmanager
     def refilling(self) -> Iterator[Keep]:
-        """For a stream like the last one, whose tensors can then go straight to their places."""
+        """A `Keep` that copies a stream like the last one straight into the snapshot."""
         assert self.is_streamed
 
         def keep(number: int, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
@@ -100,7 +100,7 @@ class Snapshot:
             yield keep
 
     def take(self, weights: Weights) -> None:
-        """Every rank must call it."""
+        """Copy the weights in. Every rank must call this."""
         tensors, local = weights.tensors, shards.local
         if self.is_streamed:  # What `refilling` has not put in place.
             self._take_indirect(weights, torch.Tensor.copy_)
@@ -160,7 +160,7 @@ class Snapshot:
 
 
 def _outline(weights: Weights, cast: str | None) -> Iterator[object]:
-    """All that the plan depends on. Piece by piece, to spare the garbage collector."""
+    """All that the plan depends on, piece by piece to spare the garbage collector."""
     model = weights.model is not None and weakref.ref(weights.model)
     yield len(weights.tensors), weights.ties, weights.are_copies, [*weights.merges], model, cast
     for name, each in weights.tensors.items():

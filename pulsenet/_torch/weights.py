@@ -31,7 +31,7 @@ class Weights:
     are_copies: bool = False  # They may be dropped one by one.
 
     def whole(self, name: str) -> torch.Tensor:
-        """Every rank must call it, in the same order."""
+        """The tensor, gathered and merged. Every rank must call this, in the same order."""
         return self.merges[name]() if name in self.merges else shards.whole(self.tensors[name])
 
 
@@ -93,7 +93,7 @@ def _in_place(given: Any) -> Weights:
 def _copies(
     given: Any, cast: str | None, rank: int, keep: Keep | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor is copied as it comes, since a generator may use its buffer again."""
+    """A copy of each tensor, made as it comes, since a generator may use its buffer again."""
     seen = {}
     for number, (name, tensor) in enumerate(names.pairs_of(given)):
         seen[name] = DTYPE_NAMES[tensor.dtype]
@@ -112,7 +112,7 @@ def _copies(
 
 
 def _empty(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    """Unlike the heap's, these pages go back to the system as soon as the tensor is dropped."""
+    """An empty tensor on pages of its own, which go back to the system once it is dropped."""
     if (size := shape.numel() * dtype.itemsize) < 16 * mmap.PAGESIZE:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)

@@ -29,7 +29,7 @@ _WEIGHTS = "weight", "qweight", "W_q"
 
 
 def parse_dtype(dtype: object) -> str | None:
-    """Takes a torch dtype too, and its own results."""
+    """The safetensors name of a dtype, given as a word, a torch dtype or such a name."""
     if dtype is None:
         return None
     if parsed := _SPELLINGS.get(str(dtype).lower().removeprefix("torch.")):
@@ -52,7 +52,7 @@ def is_config(file_name: str) -> bool:
 
 
 def corrected_config(config: bytes, dtype: str | None) -> bytes:
-    """The very same bytes, unless they are JSON that names another dtype."""
+    """A config that names `dtype`. One that needs no change keeps its very bytes."""
     try:
         parsed = json.loads(config)
         corrected = _corrected(parsed, _IN_CONFIGS[dtype]) if dtype else parsed
@@ -62,7 +62,7 @@ def corrected_config(config: bytes, dtype: str | None) -> bytes:
 
 
 def corrected_index(index: bytes, shard_bytes: Mapping[str, int]) -> bytes:
-    """`shard_bytes` has the size of each shard's tensors, under the name that the index uses."""
+    """An index with the right total. `shard_bytes` has the size of each shard's tensors."""
     try:
         parsed = json.loads(index)
         total = sum(shard_bytes[shard] for shard in set(parsed["weight_map"].values()))

@@ -23,7 +23,7 @@ _SLOT = 2  # Callers keep the lower slots of scratch memory in use while they re
 
 class _Shard(NamedTuple):
     file: File
-    origins: dict[str, tuple[str, int]]  # Each tensor's dtype and place in the user's file.
+    origins: dict[str, tuple[str, int]]  # Each tensor's dtype and offset in the user's file.
 
 
 @contextmanager
@@ -96,7 +96,7 @@ class _Cast(Source):
 
 @lru_cache(maxsize=1)  # A run's checkpoints nearly all share one layout.
 def _cast_shards(layout: Layout, dtype: str) -> dict[str, _Shard]:
-    """Only those in which something is cast."""
+    """The shards in which something is cast, as they are afterwards."""
     known, shards = {tensor.name: tensor.dtype for tensor in layout.tensors}, {}
     for file, tensors in zip(layout.files, layout.tensors_by_file, strict=True):
         known |= {tensor.name: tensor.dtype for tensor in tensors}  # Two files may share a name.
