@@ -22,7 +22,7 @@ Make = Callable[[Segment, memoryview], Made]  # Fills the buffer, or raises `Bad
 
 
 class Draft:
-    """Files that are already in the folder are written over, which is faster than new ones."""
+    """A folder being filled. Files already in it are written over, which is faster."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path, self.layout = path, layout
@@ -57,7 +57,7 @@ class Draft:
         for_each(self.missing, fill_one, on_progress)
 
     def put(self, segment: Segment, buffer: memoryview, made: Made) -> None:
-        """Any thread may. A segment that is put again replaces the first."""
+        """Write a segment, from any thread. One that is put again replaces the first."""
         path = f"{self.path}/{segment.file}"
         if made.patched or not self._has(path, segment, made.hash):
             on_file(path, os.O_RDWR, files.write_at, segment.offset, buffer)

@@ -13,8 +13,9 @@ from pulsenet._format.layout import File, Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._os import files
 from pulsenet._os.pool import OnProgress, for_each, on_file, scratch
+from pulsenet._os.stamp import Stamp, stamp_of
 
-Stamps = dict[str, tuple[int, int, int]]
+Stamps = dict[str, Stamp]
 
 _WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # In case a pipe has taken a file's place.
 _READERS_OWN_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES
@@ -31,7 +32,7 @@ class Folder:
         return {file.name: self.path / file.name for file in self.manifest.layout.files}
 
     def read(self, segment: Segment, buffer: memoryview) -> None:
-        """Does not hash, for callers that check what they make of the bytes."""
+        """Read a segment without hashing it, for callers that check what they make of it."""
         self._read(segment.file, segment.offset, buffer)
 
     def read_checked(self, segment: Segment, buffer: memoryview) -> bytes:
@@ -48,25 +49,21 @@ class Folder:
         return False
 
     def stamps(self) -> Stamps:
-        """Changes with any write to the folder, at the cost of one `stat` for each file."""
+        """Each file's stamp, which shows a write to the folder without reading it."""
         found = {}
         for parent, folders, names in os.walk(self.path):
             links = [name for name in folders if Path(parent, name).is_symlink()]
             for path in (Path(parent, name) for name in names + links):
-                try:
-                    status = path.lstat()
-                except FileNotFoundError:
-                    continue
-                stamp = status.st_size, status.st_ino, status.st_ctime_ns
-                found[str(path.relative_to(self.path))] = stamp
+                with suppress(FileNotFoundError):
+                    found[str(path.relative_to(self.path))] = stamp_of(path.lstat())
         return found
 
     def damaged_files(self, on_progress: OnProgress) -> list[str]:
-        """Hash every byte. A file that should not be there counts too."""
+        """The files that are wrong, missing or not in the manifest. Every byte is hashed."""
         layout, stamps = self.manifest.layout, self.stamps()
         damaged = stamps.keys() ^ {file.name for file in layout.files}
         for file in layout.files:
-            if file.name in stamps and not self._is_framed(file, size=stamps[file.name][0]):
+            if file.name in stamps and not self._is_framed(file, stamps[file.name].size):
                 damaged.add(file.name)
 
         def check(segment: Segment) -> None:
@@ -85,7 +82,7 @@ class Folder:
             raise BadDataError(f"{self.path / file.name} is damaged.")
 
     def sync(self) -> None:
-        """Make it outlast a power cut. A copy that the store can rebuild need not."""
+        """Flush it to disk. A copy that the store can rebuild needs no flush."""
         names = [Path(file.name) for file in self.manifest.layout.files]
         folders = sorted({folder for name in names for folder in name.parents})
         for name in *names, *folders, Path(".."):

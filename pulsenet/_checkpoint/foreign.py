@@ -1,4 +1,4 @@
-"""The way in for weights in a format that pulsenet does not read."""
+"""Advice for weights in a format that pulsenet does not read."""
 
 import re
 from collections.abc import Sequence

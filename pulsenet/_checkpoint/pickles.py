@@ -15,12 +15,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pulsenet._checkpoint.source import open_all
+from pulsenet._checkpoint.source import changed, open_all
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.safetensors import SUFFIX
 from pulsenet._os import files
 from pulsenet._os.pool import OnProgress, unwatched
+from pulsenet._os.stamp import is_written_since, stamp_of
 
 INDEX = ".index.json"
 _NAME = re.compile(
@@ -36,7 +37,7 @@ def is_pickled(name: str) -> bool:
 
 
 def converted_stem(name: str) -> str:
-    """What the names of the same weights start with, as safetensors."""
+    """The stem that the same weights would have as safetensors."""
     stem = _NAME.sub(r"\g<stem>", name)
     return re.sub(r"(^|/)pytorch_model$", r"\1model", stem)
 
@@ -61,7 +62,7 @@ def open_converted(
 def converted(descriptors: Mapping[str, int], on_progress: OnProgress) -> Iterator[dict[str, int]]:
     """The same files, with a nameless temporary one in place of each that is pickled."""
     pickled = {name: each for name, each in descriptors.items() if is_pickled(name)}
-    stamps = {name: _stamp(each) for name, each in pickled.items()}
+    stamps = {name: stamp_of(os.fstat(each)) for name, each in pickled.items()}
     with ExitStack() as stack:
         made = {name: stack.enter_context(tempfile.TemporaryFile()).fileno() for name in pickled}
         jobs = {name: (pickled[name], made[name]) for name in pickled if not name.endswith(INDEX)}
@@ -69,10 +70,9 @@ def converted(descriptors: Mapping[str, int], on_progress: OnProgress) -> Iterat
             _unpickle(jobs, on_progress)
         for name in pickled.keys() - jobs.keys():
             files.write_at(made[name], 0, _converted_index(name, pickled[name]))
-        if changed := [name for name in pickled if _stamp(pickled[name]) != stamps[name]]:
-            raise PulsenetError(
-                f"{changed[0]} changed while it was read. Try again once it is written in full."
-            )
+        for name, stamp in stamps.items():
+            if is_written_since(stamp, pickled[name]):
+                raise changed(name)
         yield {_converted_name(name): each for name, each in {**descriptors, **made}.items()}
 
 
@@ -98,7 +98,7 @@ def _converted_index(name: str, descriptor: int) -> bytes:
 
 
 def _unpickle(jobs: Mapping[str, tuple[int, int]], on_progress: OnProgress) -> None:
-    """`jobs` has each file's descriptor, and that of its result."""
+    """Convert the files in a child. `jobs` has each one's descriptor, and that of its result."""
     arguments = [str(part) for name, pair in jobs.items() for part in (name, *pair)]
     with subprocess.Popen(
         # With -P, no file of the current folder, which may be a checkpoint, is imported.
@@ -124,14 +124,9 @@ def _unpickle(jobs: Mapping[str, tuple[int, int]], on_progress: OnProgress) -> N
 
 
 def _last_words(child: "subprocess.Popen[bytes]") -> str | None:
-    """None while it runs."""
+    """The child's last line on stderr, or None while it runs."""
     try:
         _, errors = child.communicate(timeout=_POLL_SECONDS)
     except subprocess.TimeoutExpired:
         return None
     return errors.decode(errors="replace").strip().rpartition("\n")[2]
-
-
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns

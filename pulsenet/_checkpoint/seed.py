@@ -39,7 +39,7 @@ class Seed:
         self.hashes = set(hashes)
 
     def supply(self, segment_hash: bytes, buffer: memoryview) -> bool:
-        """False if it lacks the segment, or has changed since it was hashed."""
+        """Fill the buffer with the segment of that hash, if it is here and unchanged."""
         if segment_hash in self.hashes and not self._folder.supply(segment_hash, buffer):
             self.hashes.discard(segment_hash)
         return segment_hash in self.hashes

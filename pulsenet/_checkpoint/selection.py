@@ -53,7 +53,7 @@ class _Index(msgspec.Struct):
 
 
 def select(path: Path, *, whole: bool = True) -> Selection:
-    """Take one file of weights, or a checkpoint's folder.
+    """The files to take of a checkpoint's folder, or one file of weights.
 
     If `whole`, it must have every shard. If not, it is taken for its bytes, so pickles are useless.
     """
@@ -96,7 +96,7 @@ def choose(folder: Path, *, whole: bool, pickled: bool) -> Selection:
 
 
 def main_snapshot(path: Path) -> Path:
-    """A model's folder in the Hub cache means its `main`. Any other path means itself."""
+    """The `main` snapshot of a model's folder in the Hub cache, or else the path itself."""
     if (main := path / "refs" / "main").is_file():
         return path / "snapshots" / Path(main.read_text(errors="replace").strip()).name
     return path

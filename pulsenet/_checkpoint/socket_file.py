@@ -25,7 +25,7 @@ _SILENCE_SECONDS = 60  # A frozen client must not keep the node from its other w
 def answer_pulls(
     connection: socket.socket, size: int, read: Callable[[int, memoryview], None]
 ) -> None:
-    """The client's side. It returns when the socket is shut."""
+    """Answer the node's reads, on the client's side, until the socket is shut."""
     room = memoryview(bytearray(RANGE_BYTES))
     connection.settimeout(None)
     with suppress(ConnectionError):
@@ -37,7 +37,7 @@ def answer_pulls(
 
 
 class PulledFile:
-    """The node's side. It reads ahead, so that small tensors cost no round trip each."""
+    """The file as the node reads it. It reads ahead, to spare small tensors a round trip each."""
 
     def __init__(self, name: str, descriptor: int) -> None:
         self._name, self._descriptor = name, descriptor

@@ -18,6 +18,7 @@ from pulsenet._format.manifest import Manifest
 from pulsenet._format.safetensors import HEADER_LENGTH, SUFFIX
 from pulsenet._os import files
 from pulsenet._os.pool import OnProgress, for_each, scratch
+from pulsenet._os.stamp import is_written_since, stamp_of
 
 
 @contextmanager
@@ -43,9 +44,10 @@ class Source:
             for name, descriptor in descriptors.items()
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode)
         }
-        self._stamps = {name: self._stamp(name) for name in descriptors}
+        self._stamps = {name: stamp_of(os.fstat(each)) for name, each in descriptors.items()}
         described, room = [], limits.HEADER_BYTES
-        for name, (size, _) in self._stamps.items():
+        for name, stamp in self._stamps.items():
+            size = self._pulled[name].size if name in self._pulled else stamp.size
             header = self._header(name, size, room) if name.endswith(SUFFIX) else b""
             described.append(File(name, size, header))
             room -= len(header)
@@ -63,10 +65,10 @@ class Source:
         return digest(buffer)
 
     def check_unchanged(self) -> None:
-        """Call it after the last read: a file written over meanwhile is a mix of two steps."""
+        """Raise if a file was written to, and so may mix two steps. Call it after the last read."""
         for name, stamp in self._stamps.items():
-            if self._stamp(name) != stamp:
-                raise _changed(name)
+            if name not in self._pulled and is_written_since(stamp, self._descriptors[name]):
+                raise changed(name)
 
     def _read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         if name in self._pulled:
@@ -77,12 +79,6 @@ class Source:
     def _bytes_at(self, name: str, offset: int, size: int) -> bytes:
         self._read_into(name, offset, buffer := memoryview(bytearray(size)))
         return bytes(buffer)
-
-    def _stamp(self, name: str) -> tuple[int, int]:
-        if name in self._pulled:
-            return self._pulled[name].size, 0
-        status = os.fstat(self._descriptors[name])
-        return status.st_size, status.st_mtime_ns
 
     def _header(self, name: str, size: int, room: int) -> bytes:
         if size <= HEADER_LENGTH.size:
@@ -102,7 +98,7 @@ class Source:
         return self._bytes_at(name, HEADER_LENGTH.size, length)
 
 
-def _changed(name: str) -> PulsenetError:
+def changed(name: str) -> PulsenetError:
     return PulsenetError(
         f"{name} changed while it was read, so nothing was made of it. "
         "Try again once it is written in full."

@@ -24,7 +24,7 @@ def publish_folder(
     startup: float,
     left_out: list[str] | None = None,
 ) -> Published:
-    """The names of the files that stay behind are added to `left_out`, or else shown as a note."""
+    """Publish it. The files that stay behind are added to `left_out`, or else named in a note."""
     cast, selection = parse_dtype(dtype), select(path)
     open_files = partial(
         open_converted,

@@ -116,7 +116,7 @@ async def test_without_markers_a_file_that_is_missing_or_cut_short_is_awaited(
 
 async def test_a_file_at_its_full_size_is_left_while_it_is_open(saver, trainer, autojump_clock):
     folder = await saver.save("step_1", 1, UNMARKED)
-    if not survey.reuse.sees_all_readers(folder):
+    if not survey.open_files.sees_all_readers(folder):
         pytest.skip("this file system does not show who has a file open")
     with (folder / SHARDS[0]).open("r+b"):
         assert await steps(trainer, after=5) == []

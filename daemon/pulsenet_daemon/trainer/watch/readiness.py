@@ -40,7 +40,7 @@ class Sighting:
 
     @property
     def order(self) -> tuple[int, int]:
-        """Time comes first, since a run may be resumed from an earlier step."""
+        """The sort key. Time comes first, since a run may be resumed from an earlier step."""
         return self.saved, self.step or 0
 
 
@@ -61,12 +61,12 @@ class Patience(NamedTuple):
 
 
 def users_labels(labels: Mapping[str, str]) -> list[str]:
-    """The watch's own label tells a person nothing."""
+    """The labels to show, without the watch's own, which tells a person nothing."""
     return [f"{key}={value}" for key, value in labels.items() if key != LABEL]
 
 
 def mark_of(records: Iterable[Record]) -> Mark | None:
-    """`records` run from the newest. A rollback or a recovery repeats an older one's label."""
+    """The mark of the records, newest first. A rollback or recovery repeats an older label."""
     marks = []
     for record in islice(records, _RECORDS_SEARCHED):
         if found := _MARK.fullmatch(record.labels.get(LABEL, "")):
@@ -97,7 +97,7 @@ def patience(
     mark: Mark | None,
     supplied: Iterable[str],
 ) -> Patience:
-    """`taken` is the last that was published, and `supplied` the files that the base adds."""
+    """How long to wait. `taken` was published last, and the base adds the `supplied` files."""
     is_vouched = sighting.marker is not None and sighting.marker >= sighting.saved
     is_partly_old = any(_spans(sighting, time) for time in _other_saves(sighting, seen, mark))
     if sighting.is_sealed:
@@ -139,7 +139,7 @@ def _spans(sighting: Sighting, time: int | None) -> bool:
 
 
 def _is_out_of_order(sighting: Sighting) -> bool:
-    """A writer that is halfway through an old checkpoint leaves this, and so may a copy."""
+    """Whether the times are out of order, as halfway through an overwrite, or after a copy."""
     if _spans(sighting, sighting.marker):
         return True
     if sighting.step is not None:  # Ranks and downloads fill a new folder in any order.

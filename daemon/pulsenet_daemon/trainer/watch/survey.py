@@ -24,6 +24,7 @@ from pulsenet._format import limits
 from pulsenet._format.record import check_step
 from pulsenet._os import files, open_files
 from pulsenet._os.pool import OnProgress
+from pulsenet._os.stamp import Stamp, is_written_since, stamp_of
 from pulsenet._views.cast.source import source_of
 from pulsenet_daemon.trainer.watch.readiness import Sighting
 
@@ -31,13 +32,6 @@ _NUMBERED = re.compile(r"(checkpoint|(global[-_]?)?step)[-_]?(?P<step>[0-9]{1,18
 _TRAINER_STATE = "trainer_state.json"
 _MARKERS = _TRAINER_STATE, "STABLE"
 _VERL_ACTOR, _VERL_MODEL = "actor", "huggingface"
-
-
-class Stamp(NamedTuple):
-    inode: int
-    size: int
-    saved: int
-    touched: int  # Also moves with a `chmod`, and no copy can set it.
 
 
 class Look(NamedTuple):
@@ -64,7 +58,7 @@ def open_seen(
     held: ExitStack,
     on_progress: OnProgress,
 ) -> Source:
-    """Once it is open, the checkpoint may be rotated away."""
+    """Open a checkpoint as it was seen. From then on it may be rotated away."""
     descriptors = held.enter_context(open_all(select(look.path).files))
     if descriptors.keys() != look.sighting.names:
         raise _still_written(look.path.name)
@@ -73,14 +67,14 @@ def open_seen(
     usable = held.enter_context(converted(descriptors, on_progress))
     source = source_of({**metadata_files, **usable}, dtype)
     for name, descriptor in descriptors.items():  # From here on, the source notices any change.
-        if _stamp(os.fstat(descriptor))[:3] != look.stamps[name][:3]:
+        if is_written_since(look.stamps[name], descriptor):
             raise _still_written(name)
     return source
 
 
 def step_of(look: Look) -> int | None:
     sighting, state = look.sighting, look.stamps.get(_TRAINER_STATE)
-    if sighting.step is None and state and state.saved >= sighting.saved:
+    if sighting.step is None and state and state.mtime >= sighting.saved:
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError, UsageError):
             text = files.read_file(look.path / _TRAINER_STATE, limits.HEADER_BYTES)
             return check_step(json.loads(text)["global_step"])
@@ -88,7 +82,7 @@ def step_of(look: Look) -> int | None:
 
 
 def _look(path: Path, step: int | None) -> Look | None:
-    """None if it is empty or gone."""
+    """A look at one folder, or None if it is empty or gone."""
     names: list[str] = []
     try:
         saved = path.stat().st_mtime_ns
@@ -120,37 +114,33 @@ def _sighting(
     series = next(filter(None, map(series_of, weights)), None)
     indexes = [name for name in names if name.endswith(INDEX) and not is_metadata_file(name)]
     markers = [stamps[name] for name in _MARKERS if name in stamps]
-    marker = max(markers, key=lambda stamp: stamp.saved, default=None)
+    marker = max(markers, key=lambda stamp: stamp.mtime, default=None)
     return Sighting(
         step=step,
         names=frozenset(names),
-        weights=tuple(stamps[name].saved for name in weights),
+        weights=tuple(stamps[name].mtime for name in weights),
         shards=tuple(
-            stamps[name].saved for name in weights if series and series_of(name) == series
+            stamps[name].mtime for name in weights if series and series_of(name) == series
         ),
-        index=max((stamps[name].saved for name in indexes), default=None),
-        marker=marker.saved if marker else None,
+        index=max((stamps[name].mtime for name in indexes), default=None),
+        marker=marker.mtime if marker else None,
         is_sealed=marker is not None
         and all(
-            stamps[name].saved <= marker.saved and stamps[name].touched <= marker.touched
+            stamps[name].mtime <= marker.mtime and stamps[name].ctime <= marker.ctime
             for name in names
         ),
-        otherwise=0 if weights else max((each.saved for each in stamps.values()), default=folder),
+        otherwise=0 if weights else max((each.mtime for each in stamps.values()), default=folder),
     )
 
 
 def _stamps(folder: Path, names: list[str]) -> Iterator[tuple[str, Stamp]]:
     for name in names:
         with suppress(FileNotFoundError):
-            yield name, _stamp((folder / name).stat())
-
-
-def _stamp(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            yield name, stamp_of((folder / name).stat())
 
 
 def _check_closed(folder: Path, descriptors: Mapping[str, int]) -> None:
-    """A writer may pause with a file at its full size, or in the middle of a config."""
+    """Raise if a file is unfinished. A writer may pause at its full size, or inside a config."""
     shows_writers = open_files.sees_all_readers(folder)
     for name, descriptor in descriptors.items():
         if shows_writers and _has_writer(descriptor):
@@ -165,7 +155,7 @@ def _check_closed(folder: Path, descriptors: Mapping[str, int]) -> None:
 
 
 def _has_writer(descriptor: int) -> bool:
-    """The kernel tells only the file's owner."""
+    """Whether the file is open for writing. The kernel tells only the file's owner."""
     try:
         open_files.probe_lease(descriptor, fcntl.F_RDLCK)
     except OSError as error:

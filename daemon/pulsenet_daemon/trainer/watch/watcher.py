@@ -55,7 +55,7 @@ class _Candidate:
 
     @property
     def fault(self) -> str | None:
-        """A trainer that is only slow gets some time."""
+        """Why it is not published, once a trainer that is only slow has had some time."""
         if self.failure and self.quiet_seconds >= readiness.SUSPECT_SECONDS:
             return self.failure
         return self.patience.objection if self.quiet_seconds >= _STALLED_SECONDS else None
