@@ -2,7 +2,7 @@
 #
 #     CHECKPOINTS=$PWD/checkpoints docker compose -f deploy/compose.yaml up -d --build
 #
-# docs/operations.md says how to publish.
+# docs/guide/operations.md says how to publish.
 
 x-node: &node
   image: pulsenet

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs this checkout as a systemd service. docs/operations.md says what goes where.
+# Installs this checkout as a systemd service. docs/guide/operations.md says what goes where.
 set -eu
 umask 022
 
@@ -81,7 +81,7 @@ esac
 test ${#name} -le 64 || usage
 test "$(id -u)" = 0 || fail "This installs a service, so run it with sudo."
 test -n "$root" || test -d /run/systemd/system ||
-    fail "systemd is not running here. docs/operations.md has the other ways to run a node."
+    fail "systemd is not running here. docs/guide/operations.md has the other ways to run a node."
 
 if [ -z "$role" ]; then
     install_package

@@ -1,1 +1,1 @@
-"""How sparse a run is, and what its patches would weigh. See docs/sparsity.md."""
+"""How sparse a run is, and what its patches would weigh. See benchmarks/sparsity.md."""

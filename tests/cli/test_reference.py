@@ -23,7 +23,7 @@ FLAG = r"(?<![\w-])--[a-z][a-z-]*"
 
 
 def page(name):
-    return (ROOT / "docs" / name).read_text()
+    return (ROOT / "docs/reference" / name).read_text()
 
 
 def section(name, heading):
@@ -94,7 +94,7 @@ def test_no_page_gives_a_command_a_flag_that_it_lacks():
     pattern = rf"(?:pulsenet |`)({'|'.join(COMMANDS)}) ((?:\\\n|[^`#|;&\n])*)"
     uses = [
         (path.name, command, flag)
-        for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+        for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("benchmarks/*.md"))
         for command, rest in re.findall(pattern, path.read_text())
         for flag in re.findall(FLAG, f" {rest}".partition(" -- ")[0])
     ]

@@ -1,6 +1,6 @@
-"""The transport on libp2p: TCP, Noise, admission, yamux and gossipsub. See docs/transport.md.
+"""The transport on libp2p: TCP, Noise, admission, yamux and gossipsub.
 
-No other package imports libp2p.
+No other package imports libp2p. See docs/internals/transport.md.
 """
 
 import logging

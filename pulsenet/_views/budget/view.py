@@ -1,7 +1,7 @@
 """Budget mode: choose which of a checkpoint's changes to send, ahead of the ordinary diff.
 
 What is held back still differs from the published state at the next step. So the residual needs no
-memory of its own, and cannot drift. `docs/budget.md` has the rules.
+memory of its own, and cannot drift. `docs/guide/budget.md` has the rules.
 """
 
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""Run the shell examples of docs/engines.md as they stand."""
+"""Run the shell examples of docs/guide/engines.md as they stand."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from system.commands.shell import PULSENET
 
-GUIDE = Path(__file__).parents[3] / "docs" / "engines.md"
+GUIDE = Path(__file__).parents[3] / "docs/guide/engines.md"
 
 
 @contextmanager

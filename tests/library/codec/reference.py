@@ -1,4 +1,4 @@
-"""The sparse format and thin planes of `docs/codec.md`, sharing no code with the kernels.
+"""The sparse format and thin planes of `docs/internals/codec.md`, sharing no code with the kernels.
 
 A bit stream is a string of "0" and "1", in the order written. The decoder trusts its input.
 """

@@ -1,4 +1,4 @@
-"""A second reader, made of what `docs/format.md` says and the codec's `decode`."""
+"""A second reader, made of what `docs/internals/format.md` says and the codec's `decode`."""
 
 import base64
 import json

@@ -1,11 +1,11 @@
-"""The examples in docs/trainers.md."""
+"""The examples in docs/guide/trainers.md."""
 
 import re
 from pathlib import Path
 
 import pulsenet
 
-_PAGE = Path(__file__).parents[3] / "docs/trainers.md"
+_PAGE = Path(__file__).parents[3] / "docs/guide/trainers.md"
 
 
 def example(heading):

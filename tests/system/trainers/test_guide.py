@@ -1,4 +1,4 @@
-"""The examples in docs/trainers.md do what the page says. The one for FSDP2 is in rank.py."""
+"""The examples in docs/guide/trainers.md do what the page says. The one for FSDP2 is in rank.py."""
 
 import subprocess
 import sys

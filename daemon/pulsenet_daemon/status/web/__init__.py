@@ -1,4 +1,4 @@
-"""What `--http` serves: probes, metrics, the status and a page. See docs/monitoring.md."""
+"""What `--http` serves: probes, metrics, status and a page. See docs/reference/monitoring.md."""
 
 import logging
 import socket
