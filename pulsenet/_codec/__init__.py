@@ -1,4 +1,4 @@
-"""Turn one segment into a payload and back, bit for bit. `docs/internals/codec.md` has the formats.
+"""Turn one segment into a payload and back, bit for bit. See `docs/internals/codec.md`.
 
 Segments are flat byte views of at most 4 MiB. Every function is thread-safe and releases the GIL
 while it works. Threads, hashes and framing belong to the caller.

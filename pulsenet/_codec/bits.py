@@ -30,7 +30,7 @@ def peek(stream: Array, at: int) -> int:
 
 @helper
 def put_gamma(stream: Array, at: int, number: int) -> int:
-    """Append a number under 2**32, at about twice its length in bits."""
+    """Append a number under 2**32 in an Elias gamma code, at about twice its length in bits."""
     width = bit_length(number + 1) - 1
     at = put(stream, at, 1 << width, width + 1)
     return put(stream, at, number + 1 - (1 << width), width)
@@ -47,7 +47,7 @@ def get_gamma(stream: Array, at: int) -> tuple[int, int]:
 
 @inline
 def put_golomb(stream: Array, at: int, number: int, divisor: int) -> int:
-    """Append a quotient in unary, then its remainder in the fewest bits that tell it apart."""
+    """Append a Golomb code: the quotient in unary, then the remainder in truncated binary."""
     quotient = i64(np.uint32(number) // np.uint32(divisor))
     remainder = number - quotient * divisor
     width = bit_length(divisor) - 1
@@ -80,7 +80,7 @@ def get_golomb(stream: Array, at: int, divisor: int) -> tuple[int, int]:
 
 @helper
 def put_near(stream: Array, at: int, number: int, guess: int, divisor: int) -> int:
-    """Append a number by its distance from a guess, in the order 0, -1, 1, -2, ..."""
+    """Append a number as its zigzag-coded distance from a guess: 0, -1, 1, -2, ..."""
     miss = number - guess
     return put_golomb(stream, at, miss << 1 ^ miss >> 63, divisor)
 

@@ -22,7 +22,7 @@ _PACKAGE = Path(__file__).parent
 
 
 class KernelCache(caching.NullCache):  # type: ignore[misc]
-    """One file for each signature, CPU and toolchain, led by a hash of itself and the sources."""
+    """A cache with one checksummed file for each signature, CPU and toolchain."""
 
     def __init__(self, kernel_name: str) -> None:
         self._kernel_name = kernel_name
@@ -32,7 +32,7 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         for folder in _folders():
             with suppress(OSError):
                 stored = (folder / name).read_bytes()
-                if stored[:32] == _seal(stored[32:]):
+                if stored[:32] == _checksum(stored[32:]):
                     return compiler.CompileResult._rebuild(context, *pickle.loads(stored[32:]))
         return None
 
@@ -42,8 +42,8 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         for folder in _folders():
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-                # A reader that meets a half-written file finds the seal broken, and compiles.
-                (folder / name).write_bytes(_seal(code) + code)
+                # A reader that meets a half-written file finds the checksum wrong, and compiles.
+                (folder / name).write_bytes(_checksum(code) + code)
                 return
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
@@ -52,7 +52,7 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         return f"{self._kernel_name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.kernel"
 
 
-def _seal(code: bytes) -> bytes:
+def _checksum(code: bytes) -> bytes:
     return hashlib.sha256(_sources() + code).digest()
 
 
@@ -71,7 +71,7 @@ def _folders() -> Iterator[Path]:
     with suppress(OSError):
         folder = Path(tempfile.gettempdir(), f"pulsenet-kernels-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
-        # Loading a kernel runs it, so nobody else may have had a hand in this folder.
+        # Loading a kernel runs it, so nobody else may be able to write to this folder.
         status = folder.lstat()
         if status.st_uid == os.getuid() and not status.st_mode & 0o077:
             yield folder

@@ -25,7 +25,7 @@ _LARGEST = (1 << 31) - 1
 
 @helper
 def put_list(stream: Array, at: int, numbers: Array, guess: int) -> tuple[int, int]:
-    """Append `numbers`, and spoil them. Return the position, and the scale for the next guess."""
+    """Append `numbers`, overwriting them. Return the position, and the scale to guess next."""
     count = numbers.size
     while count:
         others = 0
@@ -54,11 +54,11 @@ def put_list(stream: Array, at: int, numbers: Array, guess: int) -> tuple[int, i
 
 
 @helper
-def get_list(stream: Array, at: int, numbers: Array, guess: int, places: Array) -> tuple[int, int]:
-    """Fill `numbers`. `places` is scratch for the indices of those that are still open."""
+def get_list(stream: Array, at: int, numbers: Array, guess: int, indices: Array) -> tuple[int, int]:
+    """Fill `numbers`. `indices` is scratch for the positions of those that are still open."""
     count = numbers.size
     for i in range(count):
-        numbers[i], places[i] = 0, i
+        numbers[i], indices[i] = 0, i
     while count:
         thin, at = peek(stream, at) & 1, at + 1
         if not thin:
@@ -68,7 +68,7 @@ def get_list(stream: Array, at: int, numbers: Array, guess: int, places: Array) 
                 number, at = get_golomb(stream, at, divisor)
                 if number > _LARGEST:
                     raise BadDataError("A sparse payload holds a number that is too large.")
-                numbers[places[i]] += number
+                numbers[indices[i]] += number
             return at, scale
         others, at = get_gamma(stream, at)
         if 3 * others > count:
@@ -79,8 +79,8 @@ def get_list(stream: Array, at: int, numbers: Array, guess: int, places: Array) 
             i += run
             if i >= count:
                 raise BadDataError("A sparse payload has an exception past the end of its list.")
-            places[kept] = places[i]
-            numbers[places[kept]] += 1
+            indices[kept] = indices[i]
+            numbers[indices[kept]] += 1
             i += 1
         count = others
     return at, 0
@@ -88,7 +88,7 @@ def get_list(stream: Array, at: int, numbers: Array, guess: int, places: Array) 
 
 @inline
 def _divisor(scale: int) -> int:
-    """1, 2, 3, 4, 6, 8, 12, ...: two scales to an octave."""
+    """The Golomb divisor of a scale: 1, 2, 3, 4, 6, 8, 12, ..."""
     return (3 - (scale & 1)) << (scale + 1 >> 1) >> 1
 
 
@@ -99,7 +99,7 @@ def _run_divisor(count: int, others: int) -> int:
 
 @helper
 def _best_scale(numbers: Array, count: int) -> int:
-    """Find the divisor nearest to 0.7 of the mean, with outliers cut down to size."""
+    """The scale whose divisor is nearest to 0.7 of the mean, with outliers clamped."""
     lengths = 0
     for i in range(count):
         lengths += bit_length(i64(numbers[i]))

@@ -22,7 +22,7 @@ _SPARSE = {
     "F8_E5M2FNUZ": 0x34,
     "F8_E8M0": 0x35,
 }
-_LAYOUTS = {
+_WORD_FORMATS = {
     0x30: WordFormat(width=2, shift=7, mask=0xFF),
     0x31: WordFormat(width=2, shift=10, mask=0x1F),
     0x32: WordFormat(width=4, shift=23, mask=0xFF),
@@ -46,7 +46,7 @@ def encode(old: memoryview, new: memoryview, dtype: str | None) -> tuple[bytes, 
     width = _width(dtype)
     before, after = _words(old, width), _words(new, width)
     payload = None
-    if dtype in _SPARSE and (coded := sparse.encode(before, after, _LAYOUTS[_SPARSE[dtype]])):
+    if dtype in _SPARSE and (coded := sparse.encode(before, after, _WORD_FORMATS[_SPARSE[dtype]])):
         body, changed = coded
         payload = _payload(_SPARSE[dtype], *body)
     else:
@@ -74,7 +74,7 @@ def decode(payload: memoryview, segment: memoryview) -> None:
     if not payload:
         raise BadDataError("A payload is empty.")
     codec, body = payload[0], np.frombuffer(payload, np.uint8)[1:]
-    if word_format := _LAYOUTS.get(codec):
+    if word_format := _WORD_FORMATS.get(codec):
         sparse.decode(body, _words(segment, word_format.width), word_format)
     elif width := _PLANE_WIDTHS.get(codec):
         planes.decode(body, _words(segment, width), relative=codec == _DIFFERENCES[width])
@@ -91,7 +91,7 @@ def stands_alone(payload: bytes) -> bool:
 
 
 def _as_planes(data: memoryview, dtype: str | None, most: int) -> bytes | None:
-    """The planes that stand alone, unless they take over `most` bytes."""
+    """A standalone payload of byte planes, or None if it takes over `most` bytes."""
     if len(data) < _SHORTEST_PLANES:
         return None
     words = _words(data, _width(dtype))

@@ -141,7 +141,7 @@ def _split(old: Array, new: Array, relative: int, planes: Array) -> None:
             word = like(new, word - old[i])
         # Moving the sign to the bottom leaves a whole exponent in the top byte.
         word = rotate_left(word, 1)
-        if relative and word & 1:  # Number the differences 0, -1, 1, -2, ...
+        if relative and word & 1:  # Zigzag coding: 0, -1, 1, -2, ...
             word = like(new, word ^ -2)
         for k in range(word_bits(new) // 8):
             planes[k, i] = word >> 8 * k

@@ -59,13 +59,13 @@ class _Scratch(threading.local):
         gaps, steps = np.empty((2, CLASSES, _ROW), np.uint32)
         self.changes = np.empty(CLASSES, np.uint32), gaps, steps
         self.table = _aligned_table(4)  # Where a walk through the words stands in each class.
-        self.places = np.empty(_ROW, np.uint32)
+        self.indices = np.empty(_ROW, np.uint32)
         self.stream = np.empty(4 * _ROW, np.uint64)  # No change takes 256 bits.
         self.stream_bytes = self.stream.data.cast("B")
 
 
 def _aligned_table(rows: int) -> Array:
-    """A number for each class in each row. A vector across two cache lines is slow to reload."""
+    """A cache-aligned table with a column for each class. A split vector is slow to reload."""
     room = np.empty(rows * CLASSES + 8, np.int64)
     return room[-room.ctypes.data % 64 // 8 :][: rows * CLASSES].reshape(rows, CLASSES)
 
@@ -76,7 +76,7 @@ _scratch = _Scratch()
 def encode(old: Array, new: Array, word_format: WordFormat) -> tuple[list[bytes], int] | None:
     """Return the pieces of a payload's body and the number of changes, unless they are dense."""
     changes, stream = _scratch.changes, _scratch.stream
-    floor, dense = _survey(old, new, word_format.shift, word_format.mask, _scratch.places)
+    floor, dense = _survey(old, new, word_format.shift, word_format.mask, _scratch.indices)
     if dense:
         return None
     rule = word_format.shift, word_format.mask, floor
@@ -95,7 +95,7 @@ def decode(body: Array, words: Array, word_format: WordFormat) -> None:
     rule = word_format.shift, word_format.mask, int(body[0])
     used, start = 1, 0
     while used < body.size:
-        used = _read_part(body, used, _scratch.changes, _scratch.places)
+        used = _read_part(body, used, _scratch.changes, _scratch.indices)
         start = _apply(words, start, rule, _scratch.changes, _scratch.table)
 
 
@@ -106,11 +106,11 @@ def _signed(number: int, bits: int) -> int:
 
 @inline
 def _nth_one(mask: int, n: int) -> int:
-    """The place of the set bit that has n others below it, by a search with no branch."""
-    place = 0
+    """The index of the set bit that has n others below it, by a branchless binary search."""
+    index = 0
     for width in (32, 16, 8, 4, 2, 1):
-        place += width & -i64(count_ones(mask & (1 << place + width) - 1) <= n)
-    return place
+        index += width & -i64(count_ones(mask & (1 << index + width) - 1) <= n)
+    return index
 
 
 @kernel(*[(reads(width), reads(width), INT, INT, writes(4)) for width in _WIDTHS])
@@ -196,7 +196,7 @@ def _apply(words: Array, start: int, rule: _Rule, changes: _Changes, table: Arra
 
 @kernel((_CHANGES, writes(8)))
 def _write_part(changes: _Changes, stream: Array) -> int:
-    """Code the listed changes, and spoil the lists. Return the length in bytes."""
+    """Code the listed changes, overwriting the lists. Return the length in bytes."""
     counts, gaps, steps = changes
     stream[0] = 0
     at = count = gap_scale = step_scale = zeros = i64(0)
@@ -220,7 +220,7 @@ def _write_part(changes: _Changes, stream: Array) -> int:
 
 
 @kernel((reads(1), INT, _CHANGES, writes(4)))
-def _read_part(stream: Array, used: int, changes: _Changes, places: Array) -> int:
+def _read_part(stream: Array, used: int, changes: _Changes, indices: Array) -> int:
     """List the changes of the part after `used` bytes, and return the bytes used up to its end."""
     counts, gaps, steps = changes
     at = 8 * used
@@ -231,10 +231,10 @@ def _read_part(stream: Array, used: int, changes: _Changes, places: Array) -> in
         if not count:
             continue
         total += count
-        at, gap_scale = get_list(stream, at, gaps[c, :count], max(gap_scale - 2, 0), places)
+        at, gap_scale = get_list(stream, at, gaps[c, :count], max(gap_scale - 2, 0), indices)
         zeros, signs = get_near(stream, at, zeros, 1, 31)
         row = steps[c, :count]
-        at, step_scale = get_list(stream, signs + count, row, step_scale + 1, places)
+        at, step_scale = get_list(stream, signs + count, row, step_scale + 1, indices)
         for i in range(count):
             row[i] = (i64(row[i]) + 1 << zeros) * (1 - 2 * (peek(stream, signs + i) & 1))
     used = at + 7 >> 3

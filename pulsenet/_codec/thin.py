@@ -1,4 +1,4 @@
-"""Take a plane of mostly zeros apart into marks, a bit for each byte, and its other bytes.
+"""Split a plane of mostly zeros into a bitmap of marks and the nonzero bytes.
 
 The high bytes of small differences are such a plane. zstd is slow on it as it stands, and spends
 either a match on each run of zeros or a bit on each zero.
@@ -30,7 +30,7 @@ def gather(plane: Array, marks: Array, others: Array) -> None:
 
 @kernel((reads(8), reads(1), writes(1)))
 def scatter(marks: Array, others: Array, plane: Array) -> None:
-    """`others` must be as many as `count_marked` says, and `plane` all zeros."""
+    """Put `others`, as many as `count_marked` says, at the marks in a `plane` of zeros."""
     n = 0
     for block in range(marks.size):
         mask = i64(marks[block])

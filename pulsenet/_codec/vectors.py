@@ -36,7 +36,7 @@ def like(_: Any, words: Any, number: Any) -> Any:
 
 
 @intrinsic
-def rotate_left(_: Any, word: Any, places: Any) -> Any:
+def rotate_left(_: Any, word: Any, bits: Any) -> Any:
     """Rotate by more than none and less than all of a word's bits."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
@@ -67,7 +67,7 @@ def bit_length(_: Any, number: Any) -> Any:
 
 @intrinsic
 def eight_bytes(_: Any, data: Any, start: Any) -> Any:
-    """The little-endian integer at any place in a byte array."""
+    """The little-endian integer at any offset in a byte array."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.bitcast(_load(context, builder, data, args[0], args[1], 8), _I64)
@@ -133,9 +133,9 @@ def classify(_: Any, words: Any, start: Any, rule: Any, out: Any, seen: Any) -> 
 
         kind = ir.FunctionType(masks, [masks])
         ones = cgutils.get_or_insert_function(builder.module, kind, f"llvm.ctpop.v{CLASSES}i64")
-        place = _whole(context, builder, seen, args[4])
-        totals = builder.load(place, align=1)
-        builder.store(builder.add(totals, builder.call(ones, [members])), place, align=1)
+        pointer = _whole(context, builder, seen, args[4])
+        totals = builder.load(pointer, align=1)
+        builder.store(builder.add(totals, builder.call(ones, [members])), pointer, align=1)
 
     return types.void(words, INT, rule, out, seen), emit
 
@@ -154,7 +154,7 @@ def classes_below(_: Any, left: Any, right: Any) -> Any:
 
 
 def _load(context: Any, builder: Any, kind: Any, value: Any, start: Any, lanes: int) -> Any:
-    """Load a vector from a place that is not negative. Near the end, go through a padded copy."""
+    """Load a vector at an offset that is not negative, padded with zeros past the end."""
     array = context.make_array(kind)(context, builder, value)
     vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), lanes)
     source, left = builder.gep(array.data, [start]), builder.sub(array.nitems, start)

@@ -15,7 +15,7 @@ from pulsenet._errors import BadDataError
 
 
 class Compressor(threading.local):
-    """One set of parameters, by their names in `zstd.h`, with a context for each thread."""
+    """A zstd compressor with a context for each thread. Parameters are named as in `zstd.h`."""
 
     def __init__(self, **parameters: int) -> None:
         self._context = ffi.gc(lib.ZSTD_createCCtx(), lib.ZSTD_freeCCtx)

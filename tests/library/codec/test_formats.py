@@ -90,7 +90,7 @@ def golden_ramp(dtype):
 
 def assert_matches_the_reference(old, new, dtype):
     expected = reference.encode(old, new, dtype)
-    if coded := sparse.encode(old, new, payloads._LAYOUTS[expected[0]]):
+    if coded := sparse.encode(old, new, payloads._WORD_FORMATS[expected[0]]):
         assert b"".join(coded[0]) == expected[1:]
     assert np.array_equal(applied(expected, old), new)
     assert np.array_equal(reference.decode(expected, old), new)
