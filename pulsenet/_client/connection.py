@@ -42,7 +42,7 @@ class Client:
         startup: float = 0,
         silence: float | None = None,
     ) -> M:
-        """Wait `startup` seconds for the node to be there, and `silence` for each message."""
+        """The node's reply. Wait `startup` seconds for the node, and `silence` for each message."""
         with self.connect(startup) as connection:
             return self.ask(connection, request, kind, silence)
 

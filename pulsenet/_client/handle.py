@@ -46,10 +46,10 @@ class Handle:
         self.close()
 
     def close(self) -> None:
-        """Leaves the node running."""
+        """Release what this object holds. The node keeps running."""
 
     def lookup(self, version: int) -> VersionInfo:
-        """Tie a version, such as the one that made a rollout, to its step."""
+        """Return what was signed about a version, such as the step of one that made a rollout."""
         request = control.Lookup(check_version(version))
         found = self._client.call(request, control.Found, startup=STARTUP_SECONDS)
         record = found.record

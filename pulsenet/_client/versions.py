@@ -33,7 +33,7 @@ def hold(
     patient: bool,
     damaged: str | None = None,
 ) -> Held:
-    """Unless `patient`, wait only while the node has the version on the way."""
+    """Lease a version's folder. Unless `patient`, wait only while the version is on its way."""
     version = None if version is None else check_version(version)
 
     def ask(connection: socket.socket) -> Held | str:
@@ -66,7 +66,7 @@ def read_version(
     patient: bool,
     read: Callable[[Folder], None],
 ) -> Record:
-    """If `read` raises `BadDataError`, have the node repair the folder, and call it again."""
+    """Call `read` on a version's folder. After a `BadDataError`, have it repaired and try again."""
     deadline, damaged = Deadline(timeout), None
     for _ in range(_TRIES):
         held = hold(client, version, deadline, patient, damaged)

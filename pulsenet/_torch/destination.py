@@ -96,8 +96,8 @@ class Destination:
     def _load_blend(
         self, folder: Folder, model: Any, tensors: names.Tensors, givers: dict[str, str]
     ) -> None:
-        """Converting the weights' own numbers shows where each goes. Number 0 is padding."""
-        sizes = [1, *(tensor.numel() for tensor in tensors.values())]
+        """Load tensors that the loader mixes. Converting their indices shows where each goes."""
+        sizes = [1, *(tensor.numel() for tensor in tensors.values())]  # Index 0 is padding.
         _, *numbers = torch.arange(sum(sizes), device="cpu").split_with_sizes(sizes)
         numbered = zip(tensors.items(), numbers, strict=True)
         indices = convert(model, {name: own.view(each.shape) for (name, each), own in numbered})
@@ -119,13 +119,13 @@ class Destination:
         self.is_touched = True
 
     def _synchronize(self) -> None:
-        """The writes run on other threads' streams."""
+        """Wait for each GPU, since the writes run on other threads' streams."""
         for device in {tensor.device for tensor in self._all.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
 
 
 def _batches(segments: Iterable[Segment], targets: Targets) -> list[_Batch]:
-    """Up to a segment's worth of one kind, so that small tensors share each wait for a device."""
+    """Segments in batches of one dtype and device, so that small tensors share each wait."""
     batches: list[_Batch] = []
     filling: dict[Hashable, tuple[_Batch, int]] = {}
     for segment in segments:

@@ -37,7 +37,7 @@ def unwrapped(weights: Any) -> Any:
 
 
 def is_instance(value: object, library: str, name: str) -> bool:
-    """It imports nothing: a library that is not loaded has made no object."""
+    """Whether `value` is a `library.name`. A library that is not loaded has made no object."""
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], name))
 
 
@@ -61,7 +61,7 @@ def pairs_of(weights: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def by_bare_name(pairs: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
-    """It keeps no pair, since thousands would set off a full garbage collection."""
+    """The tensors by their bare names. No pair is kept, to spare the garbage collector."""
     names, values = [], []
     for name, tensor in pairs:
         names.append(name)
@@ -75,7 +75,7 @@ def by_bare_name(pairs: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
 
 
 def bare_names(names: list[str]) -> list[str]:
-    """Without what torch.compile, activation checkpoints and data parallelism add."""
+    """The names without what torch.compile, activation checkpoints and data parallelism add."""
     together = "".join(names)
     if any(inner in together for inner in _INNER):
         names = [_WRAPPING.sub("", name) for name in names]
@@ -85,7 +85,7 @@ def bare_names(names: list[str]) -> list[str]:
 
 
 def ties_of(tensors: Tensors, last: Iterable[str] = ()) -> dict[str, str]:
-    """For each further name of one tensor, its first. Those in `last` are first if need be."""
+    """The name that each tied tensor is an alias of. Names in `last` are the aliases by choice."""
     addresses = [local(tensor).data_ptr() for tensor in tensors.values()]
     if len(set(addresses)) == len(addresses):
         return {}
@@ -119,7 +119,7 @@ def _check(name: str, tensor: object) -> None:
 
 
 def _check_not_fsdp1(model: torch.nn.Module) -> None:
-    """Its state dict has no marks, and would gather the whole model on every rank's device."""
+    """Refuse an FSDP1 model, whose state dict would gather all of it on every rank's device."""
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
     if wrapper and any(isinstance(each, wrapper) for each in model.modules()):
         raise _flattened("The model")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pulsenet._torch.flat import bits, is_sparse, put
 
-_LANES = 1 << 20  # Of 32 bits, hashed at a time.
+_WORDS = 1 << 20  # Of 32 bits, hashed at a time.
 
 Pieces = list[torch.Tensor]  # Of one device and dtype. Flattened and joined, they take the values.
 Touch = Callable[[], None]  # Called before anything is written.
@@ -28,14 +28,14 @@ class _Given(NamedTuple):
 
 
 class Writer:
-    """Several threads may use it at once, each with its own `slot`."""
+    """Writes values into tensors. Several threads may use it at once, each with its own `slot`."""
 
     def __init__(self) -> None:
         self._given: dict[int, _Given] = {}
         self._keys: dict[torch.device, torch.Tensor] = {}
 
     def write(self, pieces: Pieces, new: torch.Tensor, slot: int, touch: Touch) -> None:
-        """`new` is flat and on the host. Give the same pieces the same `slot` each time."""
+        """Give the pieces the flat host tensor `new`. The same pieces must keep one `slot`."""
         if pieces[0].is_cpu:
             write_afresh(pieces, new, touch)
             return
@@ -50,7 +50,7 @@ class Writer:
         self._given[slot] = _Given(values, kind, self._hash(pieces))
 
     def _hash(self, pieces: Pieces) -> list[int]:
-        """Lanes of 32 bits times random keys, summed modulo 2**64.
+        """A multilinear hash of the pieces: 32-bit words times random keys, summed modulo 2**64.
 
         Whatever the difference, at most one choice of keys in 2**33 misses it.
         """
@@ -58,15 +58,15 @@ class Writer:
         padding = joined.new_zeros(-joined.nbytes % 4 // joined.element_size())
         data = torch.cat([joined, padding])  # A copy, and so aligned.
         if data.device not in self._keys:  # torch's own generator is the trainer's.
-            keys = torch.frombuffer(bytearray(os.urandom(8 * _LANES)), dtype=torch.int64)
+            keys = torch.frombuffer(bytearray(os.urandom(8 * _WORDS)), dtype=torch.int64)
             self._keys.setdefault(data.device, _beside(data, keys))
-        keys, lanes = self._keys[data.device], data.view(torch.int32)
-        parts = (lanes[at : at + _LANES] for at in range(0, len(lanes), _LANES))
+        keys, words = self._keys[data.device], data.view(torch.int32)
+        parts = (words[at : at + _WORDS] for at in range(0, len(words), _WORDS))
         return torch.stack([(part * keys[: len(part)]).sum() for part in parts]).cpu().tolist()
 
 
 def write_afresh(pieces: Pieces, new: torch.Tensor, touch: Touch) -> None:
-    """With nothing remembered. On the host, the pieces themselves are what is compared."""
+    """Give the pieces `new`, with nothing remembered. On the host, only changes are written."""
     if not pieces[0].is_cpu:
         _write_all(pieces, new, touch)
         return
