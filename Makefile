@@ -2,7 +2,7 @@ PYTHON ?= python3
 TRACES ?= traces
 BIN := .venv/bin
 
-.PHONY: install demo test lint packaging simulate crashes fuzz soak bench vllm
+.PHONY: install demo test lint packaging simulate crashes fuzz soak bench vllm gpu
 
 install: .venv/installed
 
@@ -32,6 +32,9 @@ bench: install
 
 vllm: .venv/installed-dev .venv-vllm/installed
 	VLLM_RIG=.venv-vllm $(BIN)/pytest -q tests/system/real_vllm
+
+gpu: .venv/installed-dev
+	$(BIN)/pytest -q -rs -m gpu tests/system/trainers $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

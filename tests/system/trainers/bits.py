@@ -8,7 +8,8 @@ def bits(tensors, dtype=None):
         name: each.to(dtype) if dtype and each.is_floating_point() else each
         for name, each in tensors.items()
     }
-    return {
-        name: (each.dtype, each.shape, each.clone().flatten().view(torch.uint8).numpy().tobytes())
-        for name, each in cast.items()
-    }
+    return {name: (each.dtype, each.shape, _bytes(each)) for name, each in cast.items()}
+
+
+def _bytes(tensor):
+    return tensor.cpu().clone().flatten().view(torch.uint8).numpy().tobytes()

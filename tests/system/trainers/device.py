@@ -8,8 +8,14 @@ import threading
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+CUDA = pytest.param(
+    "cuda",
+    marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="No GPU.")],
+)
 
 aten = torch.ops.aten
 _WAITING = aten.nonzero.default, aten._local_scalar_dense.default, aten.equal.default

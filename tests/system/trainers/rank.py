@@ -1,4 +1,7 @@
-"""One of the ranks of test_ranks.py: `rank.py RANK COUNT FOLDER`. It writes how each scene went."""
+"""One of the ranks of test_ranks.py: `rank.py DEVICE RANK COUNT FOLDER SCENE...`.
+
+It writes how each scene went. A scene's name may be followed by `+offload` and `+mirror`.
+"""
 
 import contextlib
 import copy
@@ -8,13 +11,14 @@ import os
 import sys
 import traceback
 from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import (
     DTensor,
     Partial,
@@ -31,15 +35,22 @@ from system.trainers.bits import bits
 from system.trainers.device import OnDevice
 from system.trainers.guide import run_example
 
-RANK, COUNT, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+DEVICE, RANK, COUNT, FOLDER = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
 CURRENT = Path(os.environ["PULSENET_DATA_DIR"], "weights/current")
 
 
-def sharded(model):
+@cache
+def mesh():
+    """All the ranks in a line. FSDP2's default would be on a GPU wherever torch has CUDA."""
+    return init_device_mesh(DEVICE, (COUNT,))
+
+
+def sharded(model, offload=False):
+    policy = CPUOffloadPolicy(pin_memory=DEVICE == "cuda") if offload else OffloadPolicy()
     for module in list(model.modules()):
         if "DecoderLayer" in type(module).__name__:
-            fully_shard(module)
-    return fully_shard(model)
+            fully_shard(module, mesh=mesh(), offload_policy=policy)
+    return fully_shard(model, mesh=mesh(), offload_policy=policy)
 
 
 def hash_when_whole(weights, **options):
@@ -61,31 +72,32 @@ def snapshot_bytes():
     return sum(sizes.values())
 
 
-def fsdp2_models_arrive_as_whole_ones_do(publisher):
+def fsdp2_models_arrive_as_whole_ones_do(publisher, offload=False):
     for make in models.dense, models.experts, models.rearranged:
         model = make()
         expected = hash_when_whole(model, dtype="bf16")
-        assert publisher.publish(sharded(model), dtype="bf16").hash == expected
+        assert publisher.publish(sharded(model, offload), dtype="bf16").hash == expected
 
 
-def lora_is_merged_from_shards(publisher):
-    model = models.with_lora(models.dense(), use_dora=True)
+def lora_is_merged_from_shards(publisher, offload=False):
+    model = models.with_lora(models.dense(), use_dora=True).to(DEVICE)  # Where it is merged.
     ways = "merged", "adapter"
     expected = [hash_when_whole(model, lora=way) for way in ways]
-    sharded(model)
+    sharded(model, offload)
     assert [publisher.publish(model, lora=way).hash for way in ways] == expected
 
 
-def training_goes_on_while_a_step_is_sent(publisher):
-    model, steps = sharded(models.dense()), []
+def training_goes_on_while_a_step_is_sent(publisher, offload=False):
+    model, steps = sharded(models.dense(), offload), []
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     for _ in range(3):
-        tokens = torch.randint(2, 30, (COUNT, 2, 5))[RANK]
+        tokens = torch.randint(2, 30, (COUNT, 2, 5))[RANK].to(DEVICE)
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         model(tokens)  # It leaves the root's parameters unsharded.
         future = publisher.publish(model, block=False)
-        steps.append((future, {k: v.full_tensor() for k, v in model.state_dict().items()}))
+        state = {k: v.to(DEVICE).full_tensor().clone() for k, v in model.state_dict().items()}
+        steps.append((future, state))
     steps[-1][0].result()
     for future, state in steps:
         (plain := models.dense()).load_state_dict(state)
@@ -93,7 +105,6 @@ def training_goes_on_while_a_step_is_sent(publisher):
 
 
 def any_placement_arrives(publisher):
-    line = init_device_mesh("cpu", (COUNT,))
     wholes = {
         "rows": (torch.randn(1001, 777), Shard(0)),
         "columns": (torch.randn(701, 1003).bfloat16(), Shard(1)),
@@ -101,8 +112,8 @@ def any_placement_arrives(publisher):
         "one row": (torch.randn(1, 3), Shard(0)),
         "copied": (torch.randn(5), Replicate()),
     }
-    given = {name: distribute_tensor(each, line, [how]) for name, (each, how) in wholes.items()}
-    given["summed"] = DTensor.from_local(torch.arange(5.0), line, [Partial()])
+    given = {name: distribute_tensor(each, mesh(), [how]) for name, (each, how) in wholes.items()}
+    given["summed"] = DTensor.from_local(torch.arange(5.0), mesh(), [Partial()])
     given["plain"], given["empty"] = torch.tensor(7), torch.ones(0, 2)
     if COUNT == 4:
         grid = init_device_mesh("cpu", (2, 2))
@@ -116,7 +127,7 @@ def any_placement_arrives(publisher):
 
 
 def no_rank_holds_the_whole_model(publisher):
-    model = fully_shard(torch.nn.Linear(1000, 1001))
+    model = sharded(torch.nn.Linear(1000, 1001))
     before = snapshot_bytes()
     published = publisher.publish(model, dtype="bf16")
     assert 0.98 < (snapshot_bytes() - before) * COUNT / published.dense_bytes < 1.02
@@ -124,7 +135,7 @@ def no_rank_holds_the_whole_model(publisher):
 
 def a_generators_shards_do_not_pile_up_on_the_device(publisher):
     whole, alive = torch.randn(4, 3), []
-    shard = distribute_tensor(whole, init_device_mesh("cpu", (COUNT,)), [Shard(0)])
+    shard = distribute_tensor(whole, mesh(), [Shard(0)])
     shard._local_tensor = OnDevice(shard._local_tensor)
 
     def tensors():
@@ -183,7 +194,7 @@ def an_error_is_told_while_the_others_wait_in_a_collective(publisher):
 
 
 def the_nodes_refusal_reaches_a_rank_that_never_looks(publisher):
-    good = fully_shard(torch.nn.Linear(3, 3))
+    good = sharded(torch.nn.Linear(3, 3))
     bad = {"a": distribute_tensor(torch.full((5,), torch.nan), good.weight.device_mesh, [Shard(0)])}
     future = publisher.publish(bad, block=False)
     if RANK == 0:
@@ -196,12 +207,13 @@ def the_nodes_refusal_reaches_a_rank_that_never_looks(publisher):
 def the_guides_example_runs(publisher):
     model = models.dense()
     expected = hash_when_whole(copy.deepcopy(model), dtype="bf16")
-    names = run_example("FSDP2 and DDP", model=model, fully_shard=fully_shard, torch=torch)
+    shard = partial(fully_shard, mesh=mesh())
+    names = run_example("FSDP2 and DDP", model=model, fully_shard=shard, torch=torch)
     assert names["published"].hash == expected
 
 
 def a_rank_that_dies_leaves_an_error_and_no_version(publisher):
-    model = fully_shard(torch.nn.Linear(3, 5))
+    model = sharded(torch.nn.Linear(3, 5))
     last = publisher.publish(model).version
     if RANK == 1:
         publisher._ranks.send = lambda *_: os._exit(0)
@@ -212,16 +224,20 @@ def a_rank_that_dies_leaves_an_error_and_no_version(publisher):
 
 def main():
     address, patience = f"file://{FOLDER}/store", timedelta(seconds=120)
-    dist.init_process_group("gloo", address, patience, COUNT, RANK)
+    device = torch.get_device_module(DEVICE)
+    device.set_device(RANK)
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", address, patience, COUNT, RANK)
     outcomes = {}
-    for name in sys.argv[4:]:
+    for scene in sys.argv[5:]:
+        name, *options = scene.split("+")
         torch.manual_seed(0)
         try:
-            with pulsenet.Publisher() as publisher:
-                globals()[name](publisher)
-            outcomes[name] = "passed"
+            with pulsenet.Publisher(mirror="mirror" in options) as publisher:
+                globals()[name](publisher, **({"offload": True} if "offload" in options else {}))
+            device.synchronize()  # NCCL only queues its work, and the others may still wait for it.
+            outcomes[scene] = "passed"
         except BaseException:
-            outcomes[name] = traceback.format_exc()
+            outcomes[scene] = traceback.format_exc()
             break  # The ranks may be out of step.
         finally:
             (FOLDER / f"{RANK}.json").write_text(json.dumps(outcomes))

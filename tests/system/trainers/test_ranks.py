@@ -1,4 +1,4 @@
-"""Publishing from real gloo ranks. The scenes are in rank.py, and share one start of them."""
+"""Publishing from real ranks, over gloo and NCCL. The scenes are in rank.py, and share a start."""
 
 import json
 import os
@@ -8,12 +8,22 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
+
+from system.trainers.device import CUDA
 
 COUNT = int(os.environ.get("TEST_RANKS", 2))  # With 4, there are meshes of two dimensions too.
-SCENES = [
+FSDP2_SCENES = [
     "fsdp2_models_arrive_as_whole_ones_do",
+    "fsdp2_models_arrive_as_whole_ones_do+offload",
     "lora_is_merged_from_shards",
+    "lora_is_merged_from_shards+offload",
     "training_goes_on_while_a_step_is_sent",
+    "training_goes_on_while_a_step_is_sent+mirror",
+    "training_goes_on_while_a_step_is_sent+offload+mirror",
+]
+SCENES = [
+    *FSDP2_SCENES,
     "any_placement_arrives",
     "no_rank_holds_the_whole_model",
     "a_generators_shards_do_not_pile_up_on_the_device",
@@ -26,32 +36,53 @@ SCENES = [
 DEATH = "a_rank_that_dies_leaves_an_error_and_no_version"
 
 
-@pytest.fixture(scope="module")
-def outcomes(node, tmp_path_factory):
-    folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
+def run_ranks(node, folder, device, count, scenes):
+    """How each scene went, on each rank."""
+    here = Path(__file__).parent
     env = os.environ | {
         "PULSENET_DATA_DIR": str(node),
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join([str(here.parents[1]), *sys.path]),
     }
     with ExitStack() as stack:
         ranks = []
-        for rank in range(COUNT):
-            arguments = here / "rank.py", str(rank), str(COUNT), folder, *SCENES, DEATH
+        for rank in range(count):
+            arguments = here / "rank.py", device, str(rank), str(count), folder, *scenes
             ranks.append(
                 stack.enter_context(subprocess.Popen([sys.executable, *arguments], env=env))
             )
             stack.callback(ranks[-1].kill)
-        assert [rank.wait(300) for rank in ranks] == [0] * COUNT
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(COUNT)]
+        assert [rank.wait(300) for rank in ranks] == [0] * count
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
+
+
+@pytest.fixture(scope="module")
+def outcomes(node, tmp_path_factory):
+    return run_ranks(node, tmp_path_factory.mktemp("ranks"), "cpu", COUNT, [*SCENES, DEATH])
+
+
+@pytest.fixture(scope="module", params=[CUDA])
+def gpu_outcomes(node, tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("ranks")
+    return run_ranks(node, folder, request.param, torch.cuda.device_count(), FSDP2_SCENES)
+
+
+def check_passed(outcomes, scene):
+    for each in outcomes:
+        outcome = each.get(scene, "An earlier scene failed.")
+        assert outcome == "passed", outcome
 
 
 @pytest.mark.parametrize("scene", SCENES)
 def test_on_every_rank(outcomes, scene):
-    for each in outcomes:
-        outcome = each.get(scene, "An earlier scene failed.")
-        assert outcome == "passed", outcome
+    check_passed(outcomes, scene)
+
+
+@pytest.mark.parametrize("scene", FSDP2_SCENES)
+def test_on_every_gpu(gpu_outcomes, scene):
+    check_passed(gpu_outcomes, scene)
 
 
 def test_a_rank_that_dies_leaves_an_error_and_no_version(outcomes):
