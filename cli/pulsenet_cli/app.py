@@ -28,7 +28,7 @@ from pulsenet_cli.commands import (
 )
 from pulsenet_cli.commands.analyze.command import analyze
 from pulsenet_cli.commands.doctor.command import doctor
-from pulsenet_cli.config.flags import with_config
+from pulsenet_cli.config.flags import with_data_dir
 from pulsenet_cli.output.terminal import note
 
 _EXIT_STATUSES: dict[type, int] = {UsageError: 2, NoNodeError: 3, WaitTimeoutError: 4}
@@ -48,7 +48,7 @@ app = typer.Typer(
     epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 3 no node is running, 4 timed out.",
 )
 for command in _COMMANDS:
-    app.command(epilog=examples.epilog(command.__name__))(with_config(command))
+    app.command(epilog=examples.epilog(command.__name__))(with_data_dir(command))
 
 
 def _print_release(wanted: bool) -> None:

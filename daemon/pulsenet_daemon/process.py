@@ -45,7 +45,6 @@ _COMPILE_GRACE_SECONDS = 1.4  # For all else to end, when a stop finds the kerne
 def run(
     settings: Settings,
     ticket: Ticket | None,
-    listen: tuple[str, int],
     on_start: Callable[[Status], None],
     on_progress: Callable[[Progress | None], None],
 ) -> None:
@@ -62,7 +61,7 @@ def run(
         else:
             identity = home.peer_identity(data, ticket)
         metadata_files = stack.enter_context(open_all(_check_folders(settings)))
-        listener = stack.enter_context(p2p.listen(*listen))
+        listener = stack.enter_context(p2p.listen(*settings.listen))
         page = stack.enter_context(web.listen(*settings.http)) if settings.http else None
 
         stack.enter_context(home.occupy(data, "data", 0o750))

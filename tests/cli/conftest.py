@@ -22,8 +22,8 @@ def cli(monkeypatch, tmp_path, capsys):
     def run(*arguments, status=0, **variables):
         done = SimpleNamespace(settings=None)
 
-        def start(settings, ticket, listen, *_):
-            done.settings, done.ticket, done.listen = settings, ticket, listen
+        def start(settings, ticket, *_):
+            done.settings, done.ticket, done.listen = settings, ticket, settings.listen
 
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
             patch.setattr(process, "run", start)

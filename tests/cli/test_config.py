@@ -9,7 +9,7 @@ from pulsenet._format import invitation, signing
 from pulsenet._format.budget import Budget
 from pulsenet._format.ticket import Ticket, encode_ticket
 from pulsenet._os.config_file import configured_data_folder
-from pulsenet_cli.config.settings import KEYS
+from pulsenet_daemon.settings import KEYS, Settings
 
 PEER = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooW" + "A" * 44
 TICKETS = [Ticket(invitation.invite(signing.new_secret(), name), ()) for name in "ab"]
@@ -73,6 +73,13 @@ def test_a_flag_beats_a_variable_which_beats_the_file(cli):
     chosen = done.settings
     assert (chosen.name, chosen.max_lag, done.listen) == ("flag", 2, ("127.0.0.1", 1))
     assert (chosen.mdns, chosen.seed, chosen.engine_seconds) == (False, Path("/s"), 600)
+
+
+def test_a_node_made_in_code_has_the_defaults_of_the_command(cli):
+    typed = cli("join").settings
+    required = {name: getattr(typed, name) for name in ("role", "name", "data_dir", "weights_dir")}
+    assert Settings(**required) == typed
+    assert typed.hook_seconds == 600
 
 
 def test_a_list_comes_from_an_array_or_from_words(cli):

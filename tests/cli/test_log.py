@@ -8,7 +8,7 @@ from daemon.status.samples import AWKWARD, AWKWARD_AS_TEXT
 
 SCRIPT = """
 import logging, sys
-from pulsenet_cli import terminal
+from pulsenet_cli.output import terminal
 
 terminal.start_logging(sys.argv[1])
 for name in "libp2p.network.swarm", "httpx", "httpcore.http11":

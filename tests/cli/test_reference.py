@@ -14,7 +14,7 @@ from pulsenet._format import invitation, signing
 from pulsenet._format.ticket import Ticket, encode_ticket
 from pulsenet_cli.app import app
 from pulsenet_cli.commands.examples import EXAMPLES
-from pulsenet_cli.config.settings import JOIN, SERVE
+from pulsenet_daemon.settings import JOIN, SERVE, TICKET
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = typer.main.get_command(app).commands
@@ -67,8 +67,8 @@ def is_value(cell):
 @pytest.mark.parametrize(("command", "settings"), [("serve", SERVE), ("join", JOIN)])
 def test_every_setting_is_listed_with_its_value_and_default(command, settings):
     def typed(each):
-        flag = "" if each.is_argument else f"--{each.key}"
-        return f"{flag} {each.metavar or ''}".strip() + "..." * each.repeats
+        flag = "" if each is TICKET else f"--{each.key}"
+        return f"{flag} {each.syntax.metavar or ''}".strip() + "..." * each.syntax.repeats
 
     assert settings_of(command) == {typed(each): each.default for each in settings}
 

@@ -13,7 +13,6 @@ from pulsenet._wording import listed
 from pulsenet_cli.commands.node import chosen_folders
 from pulsenet_cli.config.flags import with_settings
 from pulsenet_cli.config.options import DataDir, Json
-from pulsenet_cli.config.settings import FOLDERS
 from pulsenet_cli.config.sources import Chosen
 from pulsenet_cli.output import terminal
 
@@ -39,7 +38,7 @@ def _stop(client: Client) -> None:
             ) from None
 
 
-@with_settings(FOLDERS)
+@with_settings("data-dir", "weights-dir")
 def leave(
     chosen: Chosen,
     purge: Annotated[

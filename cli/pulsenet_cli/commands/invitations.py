@@ -10,8 +10,8 @@ from pulsenet._format import control
 from pulsenet._format.invitation import check_name
 from pulsenet._wording import listed, moment
 from pulsenet_cli.config.options import DataDir, Json
-from pulsenet_cli.config.units import parse_duration
 from pulsenet_cli.output import terminal
+from pulsenet_daemon.settings.units import parse_duration
 
 
 def invite(

@@ -6,7 +6,6 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 from pulsenet._checkpoint.selection import main_snapshot
 from pulsenet._errors import UsageError
@@ -15,30 +14,20 @@ from pulsenet._format.ticket import Ticket, decode_ticket
 from pulsenet._os.control_socket import data_folder
 from pulsenet._os.files import read_text
 from pulsenet_cli.config.flags import with_settings
-from pulsenet_cli.config.settings import BUDGET, JOIN, SERVE
-from pulsenet_cli.config.sources import Chosen, Source, chosen_budget
+from pulsenet_cli.config.sources import Chosen, Precedence, chosen_budget
 from pulsenet_cli.output import terminal
+from pulsenet_daemon.settings import JOIN, KEYS, SERVE, Settings
 
-# The node's names for the settings that it does not call by their keys.
-_FIELDS = {
-    "peer": "peers",
-    "advertise": "advertised",
-    "engine": "engines",
-    "engine-timeout": "engine_seconds",
-    "exec": "hook",
-    "exec-timeout": "hook_seconds",
-}
 _ENGINE_KEY_LENGTH = 8192
-_NOT_FIELDS = "ticket", "ticket-file", "listen", "log-format", *(each.key for each in BUDGET)
 
 
-@with_settings(SERVE)
+@with_settings(*SERVE)
 def serve(chosen: Chosen) -> None:
     """Run the trainer's node. The first run creates the channel, unless the key file has one."""
     _run(chosen, None)
 
 
-@with_settings(JOIN)
+@with_settings(*JOIN)
 def join(chosen: Chosen) -> None:
     """Run a peer, which follows the trainer's newest version."""
     for engine in chosen["engine"], chosen["exec"]:
@@ -56,11 +45,11 @@ def join(chosen: Chosen) -> None:
 def chosen_ticket(chosen: Chosen) -> Ticket | None:
     """The ticket and its file are one setting: the source that comes first decides."""
     inline, file = chosen["ticket"], chosen["ticket-file"]
-    if inline.source == file.source:
+    if inline.precedence == file.precedence:
         if inline.value is None:
             return None
         raise UsageError(f"Give {inline.origin} or {file.origin}, not both.")
-    if file.source > inline.source:
+    if file.precedence > inline.precedence:
         origin, text = str(file.value), read_text(file.value, 4 * limits.TICKET_LENGTH)
     elif os.path.lexists(inline.value):
         raise UsageError(
@@ -80,30 +69,21 @@ def chosen_folders(chosen: Chosen) -> tuple[Path, Path]:
     return data, (chosen["weights-dir"].value or data / "weights").resolve()
 
 
-def _fields(chosen: Chosen) -> dict[str, Any]:
+def _settings(chosen: Chosen) -> Settings:
     from pulsenet._store.home import default_name
 
     if len(chosen["advertise"].value) > (most := limits.ADDRESSES // 2):
         raise UsageError(f"{chosen['advertise'].origin} takes at most {most} addresses.")
-    fields = {
-        _FIELDS.get(key, key.replace("-", "_")): choice.value
-        for key, choice in chosen.items()
-        if key not in _NOT_FIELDS and choice.value is not None
-    }
+    fields = {field: each.value for key, each in chosen.items() if (field := KEYS[key].field)}
     fields["data_dir"], fields["weights_dir"] = chosen_folders(chosen)
-    if chosen["role"].value == "trainer":
+    fields["name"] = fields["name"] or default_name()
+    if fields["role"] == "trainer":
         fields["budget"] = chosen_budget(chosen)
-    fields.setdefault("name", default_name())
-    for key, settle in (
-        ("base", main_snapshot),
-        ("key_file", Path.absolute),
-        ("watch", Path.absolute),
-    ):
-        if key in fields:
-            fields[key] = settle(fields[key])
-    if key_file := fields.pop("engine_key_file", None):
-        fields["engine_key"] = read_engine_key(key_file)
-    return fields
+        fields["base"] = fields["base"] and main_snapshot(fields["base"])
+        fields |= {key: fields[key].absolute() for key in ("key_file", "watch") if fields[key]}
+    elif fields["engine_key_file"]:
+        fields["engine_key"] = read_engine_key(fields["engine_key_file"])
+    return Settings(**fields)
 
 
 def read_engine_key(path: Path) -> str:
@@ -119,12 +99,9 @@ def read_engine_key(path: Path) -> str:
 def _run(chosen: Chosen, ticket: Ticket | None) -> None:
     terminal.start_logging(chosen["log-format"].value)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Also for a node that is starting.
-    fields = _fields(chosen)
+    settings = _settings(chosen)
 
     from pulsenet_daemon import process
-    from pulsenet_daemon.settings import Settings
-
-    settings = Settings(**fields)
 
     def greet(status: control.Status) -> None:
         lines = [
@@ -133,7 +110,7 @@ def _run(chosen: Chosen, ticket: Ticket | None) -> None:
             f"Weights: {settings.weights_dir / 'current'}",
         ]
         if settings.role == "trainer":
-            is_default = chosen["data-dir"].source is Source.DEFAULT
+            is_default = chosen["data-dir"].precedence is Precedence.DEFAULT
             where = "" if is_default else f" --data-dir {shlex.quote(str(settings.data_dir))}"
             lines += [
                 f"To add a peer, get a ticket here:  pulsenet invite{where}",
@@ -142,4 +119,4 @@ def _run(chosen: Chosen, ticket: Ticket | None) -> None:
         terminal.note(*lines)
 
     with terminal.ProgressBar() as bar:
-        process.run(settings, ticket, chosen["listen"].value, greet, bar.show)
+        process.run(settings, ticket, greet, bar.show)

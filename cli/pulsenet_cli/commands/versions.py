@@ -15,12 +15,12 @@ from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format.budget import Budget
 from pulsenet_cli.config.flags import with_settings
 from pulsenet_cli.config.options import DataDir, Fleet, Json, Timeout, parse_labels
-from pulsenet_cli.config.settings import BUDGET, PUBLISH
-from pulsenet_cli.config.sources import Chosen, Source, chosen_budget
+from pulsenet_cli.config.sources import Chosen, Precedence, chosen_budget
 from pulsenet_cli.output import phrases, terminal
+from pulsenet_daemon.settings import BUDGET
 
 
-@with_settings(PUBLISH)
+@with_settings("dtype", *BUDGET, "data-dir")
 def publish(
     chosen: Chosen,
     folder: Annotated[Path, Argument(help="A checkpoint folder, or one safetensors file.")],
@@ -36,7 +36,7 @@ def publish(
 ) -> None:
     """Publish a checkpoint as the next version. Returns once it is durable and announced."""
     for choice in (chosen[each.key] for each in BUDGET):
-        if exact and choice.source is Source.FLAG:
+        if exact and choice.precedence is Precedence.FLAG:
             raise UsageError(f"An exact version takes no budget. Give --exact or {choice.origin}.")
     budget = Budget(exact=True) if exact else chosen_budget(chosen)
     parsed, dtype, left_out = parse_labels(labels or []), chosen["dtype"].value, list[str]()

@@ -1,82 +1,74 @@
 """Give a Typer command the flags of its settings."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from pulsenet_cli.config.settings import DATA_DIR, JOIN, SERVE, Setting
-from pulsenet_cli.config.sources import _check_strays, _identifier, choose
+from pulsenet_cli.config.sources import check_strays, choose
+from pulsenet_daemon.settings import JOIN, KEYS, SERVE, TICKET
+from pulsenet_daemon.settings.schema import Setting
 
 Command = Callable[..., None]
-_ConfigFile = Annotated[
-    Path | None,
-    Option(
-        metavar="FILE", help="The node's TOML file of settings.", show_default="PULSENET_CONFIG"
-    ),
-]
+_CONFIG = Option(
+    metavar="FILE", help="The node's TOML file of settings.", show_default="PULSENET_CONFIG"
+)
 
 
-def with_settings(settings: Sequence[Setting]) -> Callable[[Command], Command]:
-    """Give a command the settings' flags. It gets what is chosen as its first argument."""
+def with_settings(*wanted: Setting | str) -> Callable[[Command], Command]:
+    """Give a command --config and these settings' flags. It gets the values as `chosen`."""
+    settings = tuple(KEYS[each] if isinstance(each, str) else each for each in wanted)
 
     def decorate(command: Command) -> Command:
+        @wraps(command)
         def run(config: Path | None, **options: Any) -> None:
-            flags = {each.key: options.pop(_identifier(each)) for each in settings}
+            flags = {each.key: options.pop(each.identifier) for each in settings}
             chosen = choose(settings, flags, config)
             if settings in (SERVE, JOIN):
-                _check_strays(command.__name__, settings, config)
+                check_strays(command.__name__, settings, config)
             command(chosen, **options)
 
-        own = list(inspect.signature(command).parameters.values())[1:]
-        return _declared(run, command, [*map(_flag, settings), *own])
+        own = inspect.signature(command).parameters.values()
+        parameters = [
+            *(each for each in own if each.name not in ("chosen", "data_dir")),
+            *map(_flag, settings),
+            _parameter("config", Annotated[Path | None, _CONFIG]),
+        ]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        return run
 
     return decorate
 
 
-def with_config(command: Command) -> Command:
-    """Let a command that takes --data-dir find that folder as the node itself does."""
+def with_data_dir(command: Command) -> Command:
+    """Give a command that takes `data_dir` that folder, found as the node itself finds it."""
     parameters = inspect.signature(command).parameters
     if "data_dir" not in parameters or "config" in parameters:
         return command
-
-    def run(config: Path | None, data_dir: Path | None, **options: Any) -> None:
-        chosen = choose([DATA_DIR], {DATA_DIR.key: data_dir and str(data_dir)}, config)
-        command(data_dir=chosen[DATA_DIR.key].value, **options)
-
-    return _declared(run, command, list(parameters.values()))
+    run = wraps(command)(lambda chosen, **rest: command(data_dir=chosen["data-dir"].value, **rest))
+    return with_settings("data-dir")(run)
 
 
 def _flag(setting: Setting) -> inspect.Parameter:
-    """Typer only collects the text, so that all three sources are parsed alike."""
-    kind: Any = list[str] if setting.repeats else str if setting.metavar else bool
+    """A setting as Typer's parameter. It stays text, so that all three sources are parsed alike."""
+    metavar, _, repeats = setting.syntax
+    kind: Any = list[str] if repeats else str if metavar else bool
     about: dict[str, Any] = {
-        "help": setting.help + " May be repeated." * setting.repeats,
+        "help": setting.help + " May be repeated." * repeats,
         "show_default": setting.default or setting.otherwise or False,
     }
-    if setting.metavar and setting.metavar.islower():  # It lists the choices.
-        choices = setting.metavar.split("|")
-        about["autocompletion"] = lambda: choices
-    name = f"--{setting.key}" if setting.metavar else f"--{setting.key}/--no-{setting.key}"
-    info = (
-        Argument(**about) if setting.is_argument else Option(name, metavar=setting.metavar, **about)
-    )
-    return _parameter(_identifier(setting), Annotated[kind | None, info])
+    if metavar and metavar.islower():  # It lists the choices.
+        about["autocompletion"] = lambda: metavar.split("|")
+    name = f"--{setting.key}" if metavar else f"--{setting.key}/--no-{setting.key}"
+    info = Argument(**about) if setting is TICKET else Option(name, metavar=metavar, **about)
+    return _parameter(setting.identifier, Annotated[kind | None, info])
 
 
 def _parameter(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
-
-
-def _declared(run: Command, command: Command, parameters: list[inspect.Parameter]) -> Command:
-    """Make `run` look to Typer like `command`, with these parameters and --config."""
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
-    parameters.append(_parameter("config", _ConfigFile))
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    vars(run)["__signature__"] = inspect.Signature(parameters)
-    return run

@@ -7,16 +7,9 @@ from typing import Annotated
 from typer import Option
 
 from pulsenet._errors import UsageError
-from pulsenet_cli.config.values import parse_seconds, parse_share
+from pulsenet_daemon.settings.values import parse_seconds, parse_share
 
-DataDir = Annotated[
-    Path | None,
-    Option(
-        metavar="DIR",
-        help="The node's folder.",
-        show_default="PULSENET_DATA_DIR, or ~/.local/state/pulsenet",
-    ),
-]
+DataDir = Path | None  # `flags.with_data_dir` declares its flag.
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Timeout = Annotated[
     float | None,

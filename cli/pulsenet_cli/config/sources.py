@@ -13,17 +13,18 @@ from pulsenet._errors import UsageError
 from pulsenet._format.budget import Budget
 from pulsenet._os.config_file import config_path, read_config
 from pulsenet._views.budget.options import check_budget
-from pulsenet_cli.config.settings import BUDGET, KEYS, Setting
-from pulsenet_cli.config.values import parse_path
 from pulsenet_cli.output import terminal
+from pulsenet_daemon.settings import BUDGET, KEYS, TICKET
+from pulsenet_daemon.settings.schema import Setting
+from pulsenet_daemon.settings.values import parse_path
 
-# What `hold` and --exec give a command, and Kubernetes every pod for a service of this name.
+# `hold` and --exec set these, and so does Kubernetes for a service named pulsenet.
 _NO_SETTING = re.compile(
     r"PULSENET_(CONFIG|PATH|VERSION|STEP|HASH|LABELS|(\w+_)?(SERVICE_HOST|PORT(_\w+)?))"
 )
 
 
-class Source(IntEnum):
+class Precedence(IntEnum):
     DEFAULT = 0
     FILE = 1
     VARIABLE = 2
@@ -33,15 +34,15 @@ class Source(IntEnum):
 @dataclass(frozen=True)
 class Choice:
     value: Any
-    source: Source
-    origin: str  # What an error calls it.
+    precedence: Precedence
+    origin: str  # What an error calls the flag, variable or key.
 
 
 Chosen = Mapping[str, Choice]
 
 
 def choose(settings: Sequence[Setting], flags: Mapping[str, Any], config: Path | None) -> Chosen:
-    """`flags` holds text, lists of text and switches by key, and None for what is not given."""
+    """Each setting's choice, by key. In `flags`, None means that a flag is not given."""
     path = config_path(config)
     file = read_config(path) if path else {}
     for key in file:
@@ -49,53 +50,51 @@ def choose(settings: Sequence[Setting], flags: Mapping[str, Any], config: Path |
             nearest = _nearest(key, KEYS)
             advice = f"Did you mean {nearest}?" if nearest else "The keys are the flags' names."
             raise UsageError(f"{path} has the unknown key {key[:80]!r}. {advice}")
-    if path:  # So that whatever else looks for the file, such as a command that is run, agrees.
+    if path:  # The Python API, and any command that is run, must find the same file.
         os.environ["PULSENET_CONFIG"] = str(path)
     return {each.key: _choose(each, flags.get(each.key), path, file) for each in settings}
 
 
 def chosen_budget(chosen: Chosen) -> Budget:
-    given = {_identifier(each): chosen[each.key].value for each in BUDGET}
+    given = {each.identifier: chosen[each.key].value for each in BUDGET}
     return check_budget(**{name: value for name, value in given.items() if value != ()})
 
 
 def _choose(setting: Setting, flag: Any, path: Path | None, file: Mapping[str, object]) -> Choice:
     given: object
-    flag_name = f"the {setting.key} argument" if setting.is_argument else f"--{setting.key}"
+    metavar, parse_text, repeats = setting.syntax
+    flag_name = f"the {setting.key} argument" if setting is TICKET else f"--{setting.key}"
     if flag is not None:
-        given, source, origin = flag, Source.FLAG, flag_name
+        given, precedence, origin = flag, Precedence.FLAG, flag_name
     elif text := os.environ.get(setting.variable, "").strip():
-        given = re.findall(r"[^,\s]+", text) if setting.repeats else text
-        source, origin = Source.VARIABLE, setting.variable
+        given = re.findall(r"[^,\s]+", text) if repeats else text
+        precedence, origin = Precedence.VARIABLE, setting.variable
     elif setting.key in file:
-        given, source, origin = file[setting.key], Source.FILE, f"{setting.key} in {path}"
+        given, precedence, origin = file[setting.key], Precedence.FILE, f"{setting.key} in {path}"
     else:
-        given, source, origin = setting.default, Source.DEFAULT, flag_name
+        return Choice(setting.default_value(), Precedence.DEFAULT, flag_name)
 
     def parse(item: object) -> object:
-        is_misplaced_switch = isinstance(item, bool) and setting.metavar
+        is_misplaced_switch = isinstance(item, bool) and metavar
         if not isinstance(item, str | int | float) or is_misplaced_switch:
-            raise UsageError(f"{origin} takes {setting.metavar or 'true or false'}. Correct it.")
+            raise UsageError(f"{origin} takes {metavar or 'true or false'}. Correct it.")
         if not str(item).strip() or "\0" in str(item):
             raise UsageError(f"{origin} is empty or holds a NUL. Correct it, or leave it out.")
-        value = setting.parse(origin, str(item))
-        if path and source is Source.FILE and setting.parse is parse_path:
+        value = parse_text(origin, str(item))
+        if path and precedence is Precedence.FILE and parse_text is parse_path:
             return path.parent / str(value)
         return value
 
-    items = [] if given is None else given if isinstance(given, list) else [given]
-    if setting.repeats:
-        return Choice(tuple(map(parse, items)), source, origin)
-    unset = None if setting.metavar else False
-    return Choice(unset if given is None else parse(given), source, origin)
+    items = given if isinstance(given, list) else [given]
+    return Choice(tuple(map(parse, items)) if repeats else parse(given), precedence, origin)
 
 
 def _nearest(word: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word[:80], known, 1, cutoff)), None)
 
 
-def _check_strays(command: str, settings: Sequence[Setting], config: Path | None) -> None:
-    """A file describes one node. The environment is shared, so a stray there is only noted."""
+def check_strays(command: str, settings: Sequence[Setting], config: Path | None) -> None:
+    """Refuse another command's key in the file. A stray variable is only noted: others set some."""
     if path := config_path(config):
         for key in sorted(read_config(path).keys() - {each.key for each in settings}):
             raise UsageError(
@@ -108,7 +107,3 @@ def _check_strays(command: str, settings: Sequence[Setting], config: Path | None
         is_stray = word != name and word not in known and not _NO_SETTING.fullmatch(name)
         if is_stray and (nearest := _nearest(word, known, 0.75)):
             terminal.note(f"{name} is no setting, and is ignored. Did you mean PULSENET_{nearest}?")
-
-
-def _identifier(setting: Setting) -> str:
-    return setting.key.replace("-", "_")

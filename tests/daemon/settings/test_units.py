@@ -1,7 +1,7 @@
 import pytest
 
 from pulsenet._errors import UsageError
-from pulsenet_cli.config.units import parse_duration, parse_rate, parse_size
+from pulsenet_daemon.settings.units import parse_duration, parse_rate, parse_size
 
 RATES = {
     25e6: ["25MB/s", "25MB", " 25 MBps\n", "25Mbytes/s", "200Mbit", "200mbit/s", "200 Mbps"],

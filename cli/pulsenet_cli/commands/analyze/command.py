@@ -11,8 +11,8 @@ from pulsenet._client.connection import Client
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError
 from pulsenet._os import files
 from pulsenet_cli.config.options import DataDir, Json
-from pulsenet_cli.config.values import parse_seconds, refusal
 from pulsenet_cli.output import terminal
+from pulsenet_daemon.settings.values import parse_seconds, refusal
 
 _VERSIONS = 10
 _MOST_VERSIONS = 1000  # One page of the log.

@@ -6,15 +6,25 @@ from pulsenet._errors import PulsenetError
 from pulsenet._wording import listed
 from pulsenet_cli.config.flags import with_settings
 from pulsenet_cli.config.options import Json
-from pulsenet_cli.config.settings import DOCTOR
 from pulsenet_cli.config.sources import Chosen
 from pulsenet_cli.output import terminal
+from pulsenet_daemon.settings.schema import Setting
+from pulsenet_daemon.settings.values import one_of
 
 _WIDTH = 80
 _INDENT = " " * 22
+_ROLE = Setting(
+    one_of("trainer", "inference", "relay"),
+    "What the node is to be.",
+    otherwise="what its folder or ticket shows",
+    key="role",
+)
 
 
-@with_settings(DOCTOR)
+@with_settings(
+    *(_ROLE, "ticket", "ticket-file", "key-file", "engine", "engine-key-file"),
+    *("data-dir", "weights-dir", "listen", "http", "peer", "max-disk"),
+)
 def doctor(chosen: Chosen, as_json: Json = False) -> None:
     """Say what is wrong with this host, and the remedy. Exits 1 if a check fails.
 

@@ -31,7 +31,7 @@ _SECONDS = {
 
 
 def parse_size(option: str, text: str, least: int = _LEAST_SIZE) -> int:
-    """In bytes. Nobody measures a disk in bits, so `20gb` and `20G` are taken too."""
+    """A size in bytes. Nobody measures a disk in bits, so `20gb` and `20G` are taken too."""
     if not (match := _SIZE.fullmatch(text.strip())):
         raise UsageError(f"{option} takes a size, such as 60GB or 500MiB, not {text[:80]!r}.")
     if (size := round(_scaled(*match.groups()))) < least:
@@ -40,7 +40,7 @@ def parse_size(option: str, text: str, least: int = _LEAST_SIZE) -> int:
 
 
 def parse_rate(option: str, text: str) -> float:
-    """In bytes a second. A unit is required, since bits and bytes are equally likely."""
+    """A rate in bytes a second. A unit is required, since bits and bytes are equally likely."""
     if not (match := _RATE.fullmatch(text.strip())) or _EITHER.search(text):
         raise UsageError(
             f"{option} takes a rate in bits or bytes, such as 200Mbit or 25MB/s, not {text[:80]!r}."
@@ -53,7 +53,7 @@ def parse_rate(option: str, text: str) -> float:
 
 
 def parse_duration(option: str, text: str) -> int:
-    """In seconds. Parts add up, as in `1h30m`."""
+    """A duration in seconds. Parts add up, as in `1h30m`."""
     spelled = text.strip().lower()
     spans = _SPAN.findall(spelled) if len(spelled) < 80 and not _SPAN.sub("", spelled) else []
     may_mean_months = re.search(r"\dM(?![A-Za-z])", text)

@@ -1,4 +1,4 @@
-"""The values of options, as people type them. `origin` is what an error calls the option."""
+"""Parsers of values, as people type them. `origin` is what an error calls the option."""
 
 import math
 import os
@@ -9,7 +9,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from pulsenet._errors import UsageError
-from pulsenet_cli.config.units import parse_duration
+from pulsenet_daemon.settings.schema import Parser, Syntax
+from pulsenet_daemon.settings.units import parse_duration
 
 DEFAULT_PORT = 7857
 ENGINE_KINDS = "vllm", "sglang"
@@ -20,6 +21,18 @@ _SWITCHES |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 def refusal(origin: str, wanted: str, text: str) -> UsageError:
     return UsageError(f"{origin} takes {wanted}, not {text[:80]!r}.")
+
+
+def parser_of(read: Callable[[str], object]) -> Parser:
+    """A parser made from one of the node's own readers or checks, whose errors name no option."""
+
+    def parse(origin: str, text: str) -> object:
+        try:
+            return read(text) or text
+        except UsageError as error:
+            raise UsageError(f"{origin}: {error}") from None
+
+    return parse
 
 
 def parse_text(origin: str, text: str) -> str:
@@ -42,22 +55,22 @@ def parse_switch(origin: str, text: str) -> bool:
     return value
 
 
-def one_of(*choices: str) -> Callable[[str, str], str]:
+def one_of(*choices: str) -> Syntax:
     def parse(origin: str, text: str) -> str:
         if (choice := text.strip().lower()) not in choices:
             raise refusal(origin, " or ".join(choices), text)
         return choice
 
-    return parse
+    return Syntax("|".join(choices), parse)
 
 
-def count_from(least: int) -> Callable[[str, str], int]:
+def count_from(least: int) -> Syntax:
     def parse(origin: str, text: str) -> int:
         if not re.fullmatch(r"\+?[0-9]{1,15}", text.strip()) or int(text) < least:
             raise refusal(origin, f"a whole number from {least}", text)
         return int(text)
 
-    return parse
+    return Syntax("N", parse)
 
 
 def parse_place(origin: str, text: str, usual_port: int = DEFAULT_PORT) -> tuple[str, int]:
@@ -67,8 +80,29 @@ def parse_place(origin: str, text: str, usual_port: int = DEFAULT_PORT) -> tuple
     return match[1].strip("[]") or "0.0.0.0", int(match[2])
 
 
+def parse_advertised(origin: str, text: str) -> tuple[str, int]:
+    from pulsenet_daemon import p2p
+
+    place = parse_place(origin, text)
+    parser_of(lambda _: p2p.place_of(*place))(origin, text)
+    return place
+
+
+def parse_peer(origin: str, text: str) -> str:
+    from pulsenet_daemon import p2p
+
+    parser_of(p2p.check_address)(origin, text)
+    return text
+
+
+def parse_engine_path(origin: str, text: str) -> Path:
+    if not text.startswith("/"):
+        raise refusal(origin, "the absolute path that the engine sees, such as /weights", text)
+    return Path(text)
+
+
 def parse_engine(origin: str, text: str) -> tuple[str, str]:
-    """The URL comes without the `/v1` that OpenAI clients are given."""
+    """An engine's kind and its URL, without the `/v1` that OpenAI clients are given."""
     kind, _, url = (part.strip() for part in text.partition("="))
     if "@" in text:  # Not repeated, since it may hold a password.
         raise UsageError(f"{origin} is shown in `status`, so its URL cannot hold a password.")
