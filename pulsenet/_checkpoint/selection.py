@@ -18,6 +18,7 @@ from pulsenet._checkpoint.pickles import INDEX, is_pickled
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.safetensors import SUFFIX
+from pulsenet._os.files import read_text
 from pulsenet._wording import listed
 
 _WANTED = re.compile(
@@ -98,7 +99,7 @@ def choose(folder: Path, *, whole: bool, pickled: bool) -> Selection:
 def main_snapshot(path: Path) -> Path:
     """The `main` snapshot of a model's folder in the Hub cache, or else the path itself."""
     if (main := path / "refs" / "main").is_file():
-        return path / "snapshots" / Path(main.read_text(errors="replace").strip()).name
+        return path / "snapshots" / Path(read_text(main, 1024).strip()).name
     return path
 
 

@@ -1,7 +1,6 @@
 """Read a node's TOML file, as people save it."""
 
 import os
-import re
 import tomllib
 from pathlib import Path
 
@@ -20,7 +19,7 @@ def read_config(path: Path) -> dict[str, object]:
     """Keys come spelled as the flags are. No error quotes the file, which may hold a ticket."""
     try:
         is_vast = path.stat().st_size > _MOST_BYTES
-        text = files.read_text(path, _MOST_BYTES).removeprefix("\ufeff")
+        text = files.read_text(path, _MOST_BYTES)
     except OSError as error:
         raise UsageError(
             f"The config file {path} cannot be read: {error.strerror}. "
@@ -29,7 +28,7 @@ def read_config(path: Path) -> dict[str, object]:
     if is_vast:
         raise UsageError(f"{path} is over 1 MiB, so it is no config file. Check the path.")
     try:
-        table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         advice = 'Give each key once, with its text in straight quotes, as in: max-disk = "60GB"'
         if "\xa0" in text:  # Which comes with a copy from a web page, and cannot be seen.

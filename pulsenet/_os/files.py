@@ -1,7 +1,8 @@
 """Exact reads and writes, and writes that survive a power cut."""
 
-import codecs
 import errno
+import io
+import json
 import os
 import resource
 import secrets
@@ -62,11 +63,10 @@ def read_file(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Of a file that a person has saved, or a pipe. PowerShell saves output as UTF-16."""
+    """The text of a user's file or pipe, in UTF-8 or UTF-16, with plain line feeds and no BOM."""
     with path.open("rb") as file:
         data = file.read(limit)
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8", errors="replace")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 def _read_up_to(descriptor: int, offset: int, size: int) -> bytes:
