@@ -8,13 +8,13 @@ import os
 import re
 import sys
 from itertools import takewhile
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeoutError
 from pulsenet._os import files
-from pulsenet_cli import mistakes
 from pulsenet_cli.commands import (
     departure,
     examples,
@@ -41,6 +41,18 @@ _COMMANDS = (
     *(offline.diff, offline.apply, analyze),
 )
 
+
+class _Command(TyperCommand):
+    """A command that does not print its extra arguments, which may be the pieces of a ticket."""
+
+    allow_extra_args = True
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.args:
+            ctx.fail("There are too many arguments. Put quotes around one that has spaces.")
+        return super().invoke(ctx)
+
+
 app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -48,7 +60,7 @@ app = typer.Typer(
     epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 3 no node is running, 4 timed out.",
 )
 for command in _COMMANDS:
-    app.command(epilog=examples.epilog(command.__name__))(with_data_dir(command))
+    app.command(cls=_Command, epilog=examples.epilog(command.__name__))(with_data_dir(command))
 
 
 def _print_release(wanted: bool) -> None:
@@ -79,7 +91,9 @@ def _dispatch(arguments: list[str]) -> int:
     try:
         status = app(arguments or ["--help"], "pulsenet", standalone_mode=False)
     except typer.TyperException as error:
-        raise mistakes.explain(error) from None
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "pulsenet COMMAND"
+        raise UsageError(f"{error.format_message()[:400]} (see `{command} --help`)") from None
     return (status or 0) if arguments else 2
 
 

@@ -186,20 +186,26 @@ def test_a_password_in_an_engines_url_is_refused_and_not_repeated(cli):
     ("line", "message"),
     [
         ("stauts", "Did you mean 'status'?"),
-        ("wait --timout 3", "There is no option --timout. Did you mean --timeout?"),
-        ("wait --version x", "--version takes a whole number. See `pulsenet wait --help`."),
+        ("wait --timout 3", "--timout (Possible options: --timeout)"),
+        ("wait --version x", "'--version': Input should be a valid integer"),
+        ("wait --version x", "(see `pulsenet wait --help`)"),
         ("wait --timeout soon", "Error: --timeout takes a duration"),
-        ("wait --timeout", "--timeout needs a value"),
-        ("log --last 0", "--last must be at least 1"),
-        ("--data-dir x status", "--data-dir goes after the name of a command"),
+        ("wait --timeout", "'--timeout' requires an argument"),
+        ("log --last 0", "'--last': Input should be greater than or equal to 1"),
+        ("--data-dir x status", "No such option: --data-dir (see `pulsenet --help`)"),
         ("join one two", "There are too many arguments"),
-        ("rollback -1", "No argument can be negative"),
+        ("rollback -1", "No such option: -1"),
         ("status --config absent", "absent cannot be read"),
     ],
 )
 def test_a_wrong_command_line_gets_one_plain_line(cli, line, message):
     [said] = cli(*line.split(), status=2).err.splitlines()
     assert message in said
+
+
+@pytest.mark.parametrize("command", ["join", "serve", "status"])
+def test_a_ticket_that_the_shell_has_split_is_not_repeated(cli, command):
+    assert TICKET[70:90] not in cli(command, TICKET[:70], TICKET[70:], status=2).err
 
 
 @pytest.mark.parametrize(

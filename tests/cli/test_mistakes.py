@@ -12,11 +12,11 @@ from pulsenet_cli.commands import versions
 @pytest.mark.parametrize(
     ("typed", "answer"),
     [
-        ("version", "Run `pulsenet --version`"),
-        ("help join", "Put --help after"),
-        ("logs", "A node logs to stderr"),
+        ("version", "see `pulsenet --help`"),
+        ("help join", "see `pulsenet --help`"),
+        ("logs", "Did you mean 'log'?"),
         ("stats", "Did you mean 'status'?"),
-        ("hold ls -l", "Put `--` before the command"),
+        ("hold ls -l", "see `pulsenet hold --help`"),
         ("join --http 9857", "such as 127.0.0.1:9857"),
     ],
 )

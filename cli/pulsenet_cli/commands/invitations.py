@@ -9,7 +9,7 @@ from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, Client
 from pulsenet._format import control
 from pulsenet._format.invitation import check_name
 from pulsenet._wording import listed, moment
-from pulsenet_cli.config.options import DataDir, Json
+from pulsenet_cli.config.options import DataDir, Json, parsed
 from pulsenet_cli.output import terminal
 from pulsenet_daemon.settings.units import parse_duration
 
@@ -19,10 +19,11 @@ def invite(
         str | None, Option("--name", help="What `revoke` will take.", show_default="generated")
     ] = None,
     expires: Annotated[
-        str | None,
-        Option(
-            metavar="DURATION",
-            help="Shut its holders out after this long, such as 30d.",
+        int | None,
+        parsed(
+            "DURATION",
+            parse_duration,
+            "Shut its holders out after this long, such as 30d.",
             show_default="never",
         ),
     ] = None,
@@ -32,9 +33,7 @@ def invite(
     """Print a ticket. Any number of hosts may share it, and all can read the weights."""
     if name is not None:
         check_name(name)
-    request = control.Invite(
-        name, None if expires is None else parse_duration("--expires", expires)
-    )
+    request = control.Invite(name, expires)
     invited = Client(data_dir).call(request, control.Invited, startup=BRIEF_STARTUP_SECONDS)
     terminal.result(as_json, msgspec.structs.asdict(invited), [invited.ticket])
     if not as_json:

@@ -87,7 +87,7 @@ def _settings(chosen: Chosen) -> Settings:
 
 
 def read_engine_key(path: Path) -> str:
-    key = read_text(path, 4 * _ENGINE_KEY_LENGTH).removeprefix("\ufeff").strip()
+    key = read_text(path, 4 * _ENGINE_KEY_LENGTH).strip()
     if not re.fullmatch(r"[!-~]+", key) or len(key) > _ENGINE_KEY_LENGTH:
         raise UsageError(
             f"{path} must hold the engine's key alone, as one word of up to "

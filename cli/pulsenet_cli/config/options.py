@@ -1,31 +1,32 @@
 """Options that several commands share."""
 
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import CallbackParam, Option
 
 from pulsenet._errors import UsageError
+from pulsenet_daemon.settings.schema import Parser
 from pulsenet_daemon.settings.values import parse_seconds, parse_share
+
+
+def parsed(metavar: str, parse: Parser, help: str, **more: Any) -> Any:
+    """An option that is read by one of the settings' parsers, whose errors Typer leaves alone."""
+
+    def read(option: CallbackParam, text: Any) -> object:
+        return None if text is None else parse(option.opts[0], text)
+
+    return Option(metavar=metavar, parser=str, callback=read, help=help, **more)
+
 
 DataDir = Path | None  # `flags.with_data_dir` declares its flag.
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Timeout = Annotated[
-    float | None,
-    Option(
-        metavar="SECONDS",
-        parser=partial(parse_seconds, "--timeout"),
-        help="Give up after this long, such as 60 or 5m.",
-    ),
+    float | None, parsed("SECONDS", parse_seconds, "Give up after this long, such as 60 or 5m.")
 ]
 Fleet = Annotated[
     float | None,
-    Option(
-        metavar="FRACTION",
-        parser=partial(parse_share, "--fleet"),
-        help="Wait for this share of inference peers, such as 0.9 or 90%.",
-    ),
+    parsed("FRACTION", parse_share, "Wait for this share of inference peers, such as 0.9 or 90%."),
 ]
 
 

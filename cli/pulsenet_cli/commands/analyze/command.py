@@ -1,7 +1,6 @@
 """The `analyze` command."""
 
 import math
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from typer import Argument, Option
 from pulsenet._client.connection import Client
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError
 from pulsenet._os import files
-from pulsenet_cli.config.options import DataDir, Json
+from pulsenet_cli.config.options import DataDir, Json, parsed
 from pulsenet_cli.output import terminal
 from pulsenet_daemon.settings.values import parse_seconds, refusal
 
@@ -45,10 +44,10 @@ def analyze(
     ] = None,
     step_time: Annotated[
         float | None,
-        Option(
-            metavar="SECONDS",
-            parser=partial(_parse_step_time, "--step-time"),
-            help="The time from one checkpoint to the next, for the link that it needs.",
+        parsed(
+            "SECONDS",
+            _parse_step_time,
+            "The time from one checkpoint to the next, for the link that it needs.",
             show_default=str(_STEP_SECONDS),
         ),
     ] = None,
