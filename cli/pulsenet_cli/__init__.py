@@ -1,1 +1,1 @@
-"""The `pulsenet` command. Private: its commands and flags are the interface."""
+"""The `pulsenet` command. Its modules are private; its commands and flags are the interface."""

@@ -1,7 +1,4 @@
-"""The `pulsenet` command, and the one place where an error becomes a message and an exit status.
-
-Commands import what is slow to load only when they run, so that `status` is quick.
-"""
+"""The `pulsenet` command, and the one place where an error becomes a message and an exit status."""
 
 import io
 import os
@@ -81,7 +78,7 @@ def _about(
 
 
 def _refuse_empty(arguments: list[str]) -> None:
-    """An unset shell variable must not come to mean the current folder."""
+    """Refuse an empty argument, or an unset shell variable would mean the current folder."""
     for argument in takewhile(lambda each: each != "--", arguments):
         if re.fullmatch(r"(--[\w-]+=)?", argument):
             raise UsageError("An argument is empty. Check the variable that it came from.")

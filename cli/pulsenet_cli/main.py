@@ -5,7 +5,7 @@ import sys
 
 
 def main() -> None:
-    # As with Ctrl-C, unfinished files are removed on the way out.
+    # SIGTERM unwinds the stack as Ctrl-C does, so that unfinished files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         from pulsenet_cli.app import run

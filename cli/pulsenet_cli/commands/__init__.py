@@ -1,1 +1,1 @@
-"""The commands. They import what is slow to load only when they run."""
+"""The commands. They import what is slow only when they run, so that `status` is quick."""

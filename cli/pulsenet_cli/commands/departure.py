@@ -1,4 +1,4 @@
-"""The commands that end a host's part."""
+"""The commands that stop a node and leave a channel."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -30,7 +30,7 @@ def _stop(client: Client) -> None:
     with client.connect(0) as connection:
         client.ask(connection, control.Stop(), control.Stopping, _PATIENCE_SECONDS)
         try:
-            connection.recv(1)  # The node leaves its end for the kernel to close.
+            connection.recv(1)  # This returns when the node's exit closes the socket.
         except TimeoutError:
             raise WaitTimeoutError(
                 f"The node in {client.data_dir} has not exited after {_PATIENCE_SECONDS} s. "

@@ -40,5 +40,5 @@ EXAMPLES = {
 
 
 def epilog(command: str) -> str:
-    """Typer does not fill a paragraph that begins with a backspace."""
+    """The end of a command's help. The backspace keeps Typer from rewrapping its lines."""
     return "\b\nExamples:\n" + "\n".join(f"  pulsenet {each}" for each in EXAMPLES[command])

@@ -13,7 +13,7 @@ from pulsenet._format.record import Record
 from pulsenet._wording import size
 from pulsenet_cli.config.options import DataDir, Json
 from pulsenet_cli.output import phrases, terminal
-from pulsenet_cli.output.terminal import table
+from pulsenet_cli.output.tables import table
 from pulsenet_daemon.trainer.watch.readiness import users_labels
 
 _RECORDS_PER_PAGE = 1000

@@ -1,4 +1,4 @@
-"""The commands that let hosts in, and shut them out."""
+"""The commands that make and revoke invitations."""
 
 from typing import Annotated
 

@@ -43,7 +43,7 @@ def join(chosen: Chosen) -> None:
 
 
 def chosen_ticket(chosen: Chosen) -> Ticket | None:
-    """The ticket and its file are one setting: the source that comes first decides."""
+    """The ticket, given as text or as a file, whichever comes from the higher precedence."""
     inline, file = chosen["ticket"], chosen["ticket-file"]
     if inline.precedence == file.precedence:
         if inline.value is None:
@@ -98,7 +98,7 @@ def read_engine_key(path: Path) -> str:
 
 def _run(chosen: Chosen, ticket: Ticket | None) -> None:
     terminal.start_logging(chosen["log-format"].value)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Also for a node that is starting.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # A stop during the start is no failure.
     settings = _settings(chosen)
 
     from pulsenet_daemon import process

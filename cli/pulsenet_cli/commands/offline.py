@@ -1,4 +1,4 @@
-"""The codec as commands, with no node."""
+"""The commands that make and apply a patch file, with no node."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,19 +8,13 @@ from typer import Argument, Option
 from pulsenet_cli.config.options import Json
 from pulsenet_cli.output import phrases, terminal
 
-Old = Annotated[
-    Path,
-    Argument(help="The base: a checkpoint folder, or one safetensors file."),
-]
+Old = Annotated[Path, Argument(help="The base: a checkpoint folder, or one safetensors file.")]
 
 
 def diff(
     old: Old,
     new: Annotated[Path, Argument(help="The checkpoint that the patch leads to.")],
-    output: Annotated[
-        Path,
-        Option("--output", "-o", metavar="PATCH", help="The file to write."),
-    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="PATCH", help="The file to write.")],
     as_json: Json = False,
 ) -> None:
     """Write the patch that turns one checkpoint into another."""

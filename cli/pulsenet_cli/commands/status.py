@@ -54,7 +54,7 @@ def status(
 
 
 def _watch(show: Callable[[], None], show_error: Callable[[str], None]) -> NoReturn:
-    """The node, or the member, may be restarting."""
+    """Show the status every second. An error does not end it, since a node may be restarting."""
     while True:
         try:
             show()
@@ -102,7 +102,7 @@ def _is_screen() -> bool:
 
 
 def _room() -> tuple[int, int | None]:
-    """The last line is the prompt's."""
+    """The width and height to fill, less a line for the prompt. A pipe has no height."""
     columns, lines = shutil.get_terminal_size()
     return (columns, lines - 1) if _is_screen() else (_PIPE_COLUMNS, None)
 
@@ -115,7 +115,7 @@ def _coloured(line: Line) -> str:
 
 @contextmanager
 def _display() -> Iterator[Callable[[list[Line]], None]]:
-    """A screen is drawn over. A pipe gets one picture after another."""
+    """A function that shows each frame: in place on a screen, and appended in a pipe."""
 
     def append(lines: list[Line]) -> None:
         terminal.say(time.strftime("%Y-%m-%d %H:%M:%S"), *(line.text for line in lines), "")

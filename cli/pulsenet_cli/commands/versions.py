@@ -1,4 +1,4 @@
-"""The commands that put a version in, wait for it, and take it out."""
+"""The commands that publish, wait for, export and hold a version."""
 
 import dataclasses
 import os

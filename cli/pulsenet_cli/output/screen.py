@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pulsenet._format.control import PeerStatus, Status, printable
+from pulsenet_cli.output.tables import GAP, table
 from pulsenet_daemon.status import summary
 from pulsenet_daemon.status.fleet import had, shown_state
 from pulsenet_daemon.status.verdict import Level, laggards_first, level_of, verdict
 
 _HEADINGS = "PEER", "ROLE", "STATE", "VERSION", "BEHIND", "SEEN", "INVITATION"
-_NAME, _INVITATION = 0, -1
 _NARROWEST_NAME = 12
 _WIDEST_CELL = 12
 _UNBROKEN = "Path", "Address", "Id"
@@ -22,7 +22,7 @@ class Line(NamedTuple):
 
 
 def overview(node: Status, now: float, width: int, height: int | None) -> list[Line]:
-    """With a height, the fleet is cut short to fit it."""
+    """This node and the fleet. With a height, the fleet is cut short to fit it."""
     lines = [*_headline(node, width), *_facts(summary.rows(node, now), width), Line("")]
     return [*lines, *_fleet(node, now, width, height and height - len(lines))]
 
@@ -60,7 +60,7 @@ def paragraph(text: str, width: int, level: Level | None = None, lead: str = "")
 
     room = max(width - len(lead), _NARROWEST_NAME)
     wrapped = textwrap.wrap(printable(text), room, break_on_hyphens=False)
-    parts = [part for line in wrapped for part in chop_cells(line, room)]  # For wide characters.
+    parts = [part for line in wrapped for part in chop_cells(line, room)]  # Some letters are wide.
     return [Line((" " * len(lead) if n else lead) + part, level) for n, part in enumerate(parts)]
 
 
@@ -83,7 +83,8 @@ def _fleet(node: Status, now: float, width: int, height: int | None) -> list[Lin
     if not (peers := laggards_first(node.peers, node.head)):
         return [Line("No peer is in touch.")]
     levels = [level_of(peer, node.head) for peer in peers]
-    heading, *rows = _table([_HEADINGS, *(_cells(peer, node.head, now) for peer in peers)], width)
+    cells = [_HEADINGS, *(_cells(peer, node.head, now) for peer in peers)]
+    heading, *rows = table(cells, lambda wanted: _widths(wanted, width))
     blocks, previous = [], None
     for peer, level, row in zip(peers, levels, rows, strict=True):
         reason = peer.reason and ("As above." if peer.reason == previous else peer.reason)
@@ -113,25 +114,10 @@ def _cells(peer: PeerStatus, head: int | None, now: float) -> tuple[str, ...]:
     return peer.name, peer.role, state, str(version or "-"), behind, seen, peer.invitation
 
 
-def _table(rows: list[tuple[str, ...]], width: int) -> list[str]:
-    """The name comes before the invitation, which is left out if both do not fit."""
-    from rich.cells import cell_len
-
-    cells = [[*map(printable, row)] for row in rows]
-    wanted = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    middle = [min(each, _WIDEST_CELL) for each in wanted[1:_INVITATION]]
-    room = width - sum(each + 2 for each in middle)
-    widths = [min(wanted[_NAME], max(room, _NARROWEST_NAME)), *middle]
-    if (room := room - widths[_NAME] - 2) >= len(_HEADINGS[_INVITATION]):
-        widths.append(min(wanted[_INVITATION], room))
-    return ["  ".join(map(_fitted, row, widths)).rstrip() for row in cells]
-
-
-def _fitted(text: str, width: int) -> str:
-    """Cut in the middle, since hosts' names differ at their ends."""
-    from rich.cells import cell_len, set_cell_size
-
-    if cell_len(text) > width:
-        tail = set_cell_size(text[::-1], width // 2)[::-1]
-        text = set_cell_size(text, width - width // 2 - 1) + "~" + tail
-    return set_cell_size(text, width)
+def _widths(wanted: list[int], width: int) -> list[int]:
+    """The fleet's column widths. The invitation gets what the name leaves, or is dropped."""
+    middle = [min(each, _WIDEST_CELL) for each in wanted[1:-1]]
+    room = width - sum(each + GAP for each in middle)
+    name = min(wanted[0], max(room, _NARROWEST_NAME))
+    invitation = min(wanted[-1], room - name - GAP)
+    return [name, *middle, invitation] if invitation >= len(_HEADINGS[-1]) else [name, *middle]

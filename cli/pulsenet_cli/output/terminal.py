@@ -1,10 +1,10 @@
-"""Results go to stdout, and all else to stderr. Text from users and peers is only ever text."""
+"""Printing: results to stdout, and all else to stderr, with control characters escaped."""
 
 import json
 import logging
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Self
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     import rich.progress
 
 _BAR_AFTER_SECONDS = 0.5
-_LINE_EVERY_SECONDS = 10  # Where stderr is a file, and a bar cannot be drawn.
-_CHATTY_LIBRARIES = "libp2p", "httpx", "httpcore", "zeroconf"  # The node says what matters of it.
+_LINE_EVERY_SECONDS = 10  # A file gets lines of progress, since no bar can be drawn there.
+_MUTED_LIBRARIES = "libp2p", "httpx", "httpcore", "zeroconf"  # The node logs their failures itself.
 
 _is_log_json = False
 
@@ -41,19 +41,13 @@ def result(as_json: bool, fields: Mapping[str, object], lines: Iterable[str]) ->
         say(*lines)
 
 
-def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
 def describe(progress: Progress) -> str:
     amount = f": {size(progress.done)} of {size(progress.total)}" if progress.total else ""
     return progress.activity + amount
 
 
 def start_logging(log_format: str = "text") -> None:
-    """With "json", every line on stderr from now on is an object, notes and errors included."""
+    """Send the log to stderr. With "json", each line is an object, notes and errors included."""
     global _is_log_json
     _is_log_json = log_format == "json"
     logging.getLogger().addHandler(_Log())
@@ -64,7 +58,7 @@ def start_logging(log_format: str = "text") -> None:
 
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.partition(".")[0] in _CHATTY_LIBRARIES:
+        if record.name.partition(".")[0] in _MUTED_LIBRARIES:
             return
         message, trace = record.getMessage(), ""
         if record.exc_info:
@@ -73,7 +67,7 @@ class _Log(logging.Handler):
             fields = getattr(record, "figures", {}) | ({"traceback": trace} if trace else {})
             _write([_entry(record.levelname.lower(), message, fields)])
         else:
-            # Indented, so that no text inside an error can pass for a line of the log.
+            # A traceback is indented, so that no text in it can pass for a line of the log.
             indented = (f"  {line}" for line in trace.splitlines())
             note(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}", *indented)
 
@@ -84,12 +78,12 @@ def _entry(level: str, message: str, fields: Mapping[str, object]) -> str:
 
 
 def _write(lines: Iterable[str]) -> None:
-    with suppress(OSError):  # If nobody reads the log any more, the weights still matter.
+    with suppress(OSError):  # A closed log must not stop the node.
         print("".join(f"{line}\n" for line in lines), end="", file=sys.stderr, flush=True)
 
 
 class ProgressBar:
-    """Appears only once the work has lasted a moment, and leaves nothing behind."""
+    """Progress on stderr. It appears only if the work lasts, and is erased at the end."""
 
     def __init__(self) -> None:
         self._bar: rich.progress.Progress | None = None

@@ -14,7 +14,7 @@ from pulsenet_cli.output import terminal
 from pulsenet_daemon.settings.values import parse_seconds, refusal
 
 _VERSIONS = 10
-_MOST_VERSIONS = 1000  # One page of the log.
+_MOST_VERSIONS = 1000  # That is one page of the log.
 _STEP_SECONDS = 60
 
 
@@ -82,7 +82,7 @@ def analyze(
 
 
 def _check_report(path: Path) -> None:
-    """Before the work, which may be long."""
+    """Refuse a report that cannot be written, before a long analysis is spent on it."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UsageError(f"--html takes a file to write, such as report.html, not {path}.")
     try:

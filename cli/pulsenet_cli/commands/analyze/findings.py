@@ -1,4 +1,4 @@
-"""What an analysis comes to: its JSON, its tables and its verdict. All of it is plain text."""
+"""The results of an analysis as plain text: its JSON, its tables and its conclusion."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -10,9 +10,9 @@ from pulsenet._analysis.run import Analysis, View
 from pulsenet._analysis.ulps import BOUNDS
 from pulsenet._wording import size
 
-_SPARSE = 0.05  # Of the weights, changed in a step. RL changes about 1%.
+_SPARSE = 0.05  # The share of weights that a step changes. RL changes about 1%.
 _DENSE = 0.5
-_BRISK = 10  # A transfer of a tenth of the step leaves an engine that waits for it 90% busy.
+_SPEEDUP = 10  # A transfer in a tenth of the step leaves an engine that waits for it 90% busy.
 _WAYS = {
     "patch_bytes": "pulsenet's patch",
     "index_value_bytes": "Index and value",
@@ -20,7 +20,7 @@ _WAYS = {
 }
 
 
-class Verdict(NamedTuple):
+class Conclusion(NamedTuple):
     level: str
     headline: str
     advice: list[str]
@@ -39,7 +39,7 @@ class Table(NamedTuple):
 
 
 def fields(analysis: Analysis, seconds: float) -> dict[str, object]:
-    level, headline, advice = verdict(analysis, seconds)
+    level, headline, advice = conclusion(analysis, seconds)
     return _fields(analysis.saved, seconds) | {
         "bf16": _fields(analysis.bf16, seconds) if analysis.bf16 else None,
         "step_seconds": seconds,
@@ -61,17 +61,19 @@ def _fields(view: View, seconds: float) -> dict[str, object]:
     }
 
 
-def verdict(analysis: Analysis, seconds: float) -> Verdict:
+def conclusion(analysis: Analysis, seconds: float) -> Conclusion:
     view = analysis.bf16 or analysis.saved
     share, patch = _changed(view), _mean(view, "patch_bytes")
     if not analysis.exact:
         headline = "A budget held changes back, so this shows what was sent, and not the run."
         sent = size(_mean(analysis.saved, "patch_bytes"))
         advice = f"That was {sent} a step. To see how sparse the run is, give its checkpoints."
-        return Verdict("inexact", headline, [advice])
+        return Conclusion("inexact", headline, [advice])
     if not _changed(analysis.saved):
         advice = "Check that they are of different steps, and that the run is learning."
-        return Verdict("unchanged", "No weight changes from one checkpoint to the next.", [advice])
+        return Conclusion(
+            "unchanged", "No weight changes from one checkpoint to the next.", [advice]
+        )
     level = "sparse" if share <= _SPARSE else "partly sparse" if share <= _DENSE else "dense"
     dense, where = _mean(view, "dense_bytes"), " in BF16" if analysis.bf16 else ""
     headline = (
@@ -94,11 +96,11 @@ def verdict(analysis: Analysis, seconds: float) -> Verdict:
             "optimizer steps apart. If the link is too slow, --max-patch-bytes gives up "
             "exactness to fit it."
         )
-    return Verdict(level, headline, advices)
+    return Conclusion(level, headline, advices)
 
 
 def tables(analysis: Analysis, seconds: float) -> Iterator[Table]:
-    """FP32's layers are all alike, since nearly every weight changes, so only BF16's are shown."""
+    """The report's tables. An FP32 run is broken down in BF16, since in FP32 all layers change."""
     view, where = analysis.bf16 or analysis.saved, ", in BF16" if analysis.bf16 else ""
     if analysis.bf16:
         yield _steps("Each step, as saved in FP32", analysis.saved)
@@ -120,7 +122,7 @@ def tables(analysis: Analysis, seconds: float) -> Iterator[Table]:
 
 
 def unchanged(changed: float) -> str:
-    """Never rounded to all or none."""
+    """The share that is unchanged, as a percentage that is never rounded to 0 or 100."""
     percent = 100 * (1 - changed)
     return f"{min(max(percent, 0.001), 99.999):.3f}%" if 0 < changed < 1 else f"{percent:.0f}%"
 
@@ -146,7 +148,9 @@ def _groups(title: str, heading: str, groups: Mapping[str, Tally], view: View) -
 
 
 def _link(name: str, count: float, seconds: float) -> Row:
-    return Row((name, size(count), _rate(count / seconds), _rate(_BRISK * count / seconds)), count)
+    return Row(
+        (name, size(count), _rate(count / seconds), _rate(_SPEEDUP * count / seconds)), count
+    )
 
 
 def _classes(view: View) -> Iterator[tuple[int, int | None, int]]:

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from pulsenet._analysis.run import Analysis
 from pulsenet._wording import size
-from pulsenet_cli.commands.analyze.findings import Table, tables, verdict
+from pulsenet_cli.commands.analyze.findings import Table, conclusion, tables
 from pulsenet_daemon.status.web.markup import document, tag
 from pulsenet_daemon.status.web.plots import plot
 
@@ -14,7 +14,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def report(analysis: Analysis, seconds: float) -> bytes:
-    level, headline, advice = verdict(analysis, seconds)
+    level, headline, advice = conclusion(analysis, seconds)
     steps = (analysis.bf16 or analysis.saved).steps
     run, where = f"{steps[0].old} to {steps[-1].new}", ", in BF16" if analysis.bf16 else ""
     shares = {at: {"patch": 100 * each.changed / each.total} for at, each in enumerate(steps)}

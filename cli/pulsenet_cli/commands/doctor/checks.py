@@ -1,16 +1,16 @@
-"""Run every check. A running node is asked, and otherwise its settings are tried."""
+"""The list of checks. They ask a running node, and otherwise try its settings."""
 
 from collections.abc import Callable, Iterator
 
 from pulsenet._errors import PulsenetError
 from pulsenet._os import files
 from pulsenet_cli.commands.doctor import folders, membership, network, programs
-from pulsenet_cli.commands.doctor.host import Finding, Host, failure
+from pulsenet_cli.commands.doctor.examination import Examination, Finding, failure
 from pulsenet_cli.commands.node import chosen_folders
 from pulsenet_cli.config.sources import Chosen
 
-# The first fills in what the others know of a running node.
-_CHECKS: dict[str, Callable[[Host], Iterator[Finding]]] = {
+# The node's check comes first, since it fetches the status that the others read.
+_CHECKS: dict[str, Callable[[Examination], Iterator[Finding]]] = {
     "node": programs.check_node,
     "disk": folders.check_disk,
     "permissions": folders.check_permissions,
@@ -23,11 +23,11 @@ _CHECKS: dict[str, Callable[[Host], Iterator[Finding]]] = {
 
 
 def examine(chosen: Chosen) -> Iterator[tuple[str, Finding]]:
-    host = Host(chosen, *chosen_folders(chosen))
+    exam = Examination(chosen, *chosen_folders(chosen))
     for name, check in _CHECKS.items():
         try:
             with files.explained():
-                for finding in check(host):
+                for finding in check(exam):
                     yield name, finding
         except PulsenetError as error:
             yield name, failure(str(error))

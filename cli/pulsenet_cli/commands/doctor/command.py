@@ -44,7 +44,7 @@ def doctor(chosen: Chosen, as_json: Json = False) -> None:
 
 
 def _wrapped(lead: str, text: str) -> list[str]:
-    """Paths and flags stay whole, to be copied."""
+    """The text as indented lines. Paths and flags stay whole, so that they can be copied."""
     return textwrap.wrap(
         text,
         _WIDTH,

@@ -11,22 +11,22 @@ from pulsenet._os import files
 from pulsenet._store import home
 from pulsenet._store.copies import linked_copy
 from pulsenet._wording import size
-from pulsenet_cli.commands.doctor.host import Finding, Host, failure
+from pulsenet_cli.commands.doctor.examination import Examination, Finding, failure
 
 _LEAST_FREE_BYTES = 64_000_000
 _LEAST_MODELS = 2.05
 
 
-def check_disk(host: Host) -> Iterator[Finding]:
-    copy = linked_copy(host.weights)
-    model = host.model_bytes or (files.disk_use(copy) if copy else 0)
-    least, limit = _LEAST_MODELS * model, host.chosen["max-disk"]
-    if limit.value and limit.value < least and not host.node:
+def check_disk(exam: Examination) -> Iterator[Finding]:
+    copy = linked_copy(exam.weights)
+    model = exam.model_bytes or (files.disk_use(copy) if copy else 0)
+    least, limit = _LEAST_MODELS * model, exam.chosen["max-disk"]
+    if limit.value and limit.value < least and not exam.node:
         detail = f"{limit.origin} is {size(limit.value)}, and the model is {size(model)}."
         yield Finding("failed", detail, f"Raise it above {size(least)}.")
-    wanted = {host.weights: least - (files.disk_use(host.weights) if model else 0)}
-    if _existing(host.data).stat().st_dev != _existing(host.weights).stat().st_dev:
-        wanted[host.data] = 0
+    wanted = {exam.weights: least - (files.disk_use(exam.weights) if model else 0)}
+    if _existing(exam.data).stat().st_dev != _existing(exam.weights).stat().st_dev:
+        wanted[exam.data] = 0
     for folder, to_come in wanted.items():
         disk, needed = os.statvfs(_existing(folder)), max(to_come, _LEAST_FREE_BYTES)
         free = disk.f_bavail * disk.f_frsize
@@ -47,32 +47,32 @@ def _existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if each.exists())
 
 
-def check_permissions(host: Host) -> Iterator[Finding]:
-    findings = list(_permission_faults(host))
+def check_permissions(exam: Examination) -> Iterator[Finding]:
+    findings = list(_permission_faults(exam))
     yield from findings or [Finding("ok", "The folders can be written, and secrets are private.")]
 
 
-def _permission_faults(host: Host) -> Iterator[Finding]:
-    if not host.node:  # One that runs may be another user's, and says itself if it cannot write.
-        for folder in dict.fromkeys(map(_existing, (host.data, host.weights))):
+def _permission_faults(exam: Examination) -> Iterator[Finding]:
+    if not exam.node:  # A running node may be another user's, and reports failed writes itself.
+        for folder in dict.fromkeys(map(_existing, (exam.data, exam.weights))):
             if not folder.is_dir():
                 yield Finding("failed", f"{folder} is not a folder.", "Move it, or give another.")
             elif not os.access(folder, os.W_OK | os.X_OK):
                 remedy = "Run as its owner, change it with chown, or mount it writable."
                 yield Finding("failed", f"This user cannot write to {folder}.", remedy)
-            elif folder == _existing(host.weights):
+            elif folder == _existing(exam.weights):
                 try:
-                    home.check_weights_folder(host.weights, host.data)
+                    home.check_weights_folder(exam.weights, exam.data)
                 except PulsenetError as error:
                     yield failure(str(error))
-    secrets = (host.chosen[key].value for key in ("key-file", "ticket-file", "engine-key-file"))
-    for path in filter(None, (host.data / "identity", *secrets)):
+    secrets = (exam.chosen[key].value for key in ("key-file", "ticket-file", "engine-key-file"))
+    for path in filter(None, (exam.data / "identity", *secrets)):
         if path.is_file() and _is_open_to_all(path):
             remedy = f"Run: chmod o-rwx {shlex.quote(str(path))}"
             yield Finding("warning", f"Every user can read the secret in {path}.", remedy)
-    if host.data.is_dir() and host.data.stat().st_mode & stat.S_IWOTH:
-        remedy = f"Run: chmod o-w {shlex.quote(str(host.data))}"
-        yield Finding("failed", f"Every user can replace the keys in {host.data}.", remedy)
+    if exam.data.is_dir() and exam.data.stat().st_mode & stat.S_IWOTH:
+        remedy = f"Run: chmod o-w {shlex.quote(str(exam.data))}"
+        yield Finding("failed", f"Every user can replace the keys in {exam.data}.", remedy)
 
 
 def _is_open_to_all(path: Path) -> bool:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pulsenet._format.invitation import verify_invitation
 from pulsenet._store import invitations
 from pulsenet._wording import moment
-from pulsenet_cli.commands.doctor.host import Finding, Host
+from pulsenet_cli.commands.doctor.examination import Examination, Finding
 
 _EXPIRY_WARNING_SECONDS = 7 * 86_400
 
 
-def check_ticket(host: Host) -> Iterator[Finding]:
+def check_ticket(exam: Examination) -> Iterator[Finding]:
     try:
-        identity = host.identity()
+        identity = exam.identity()
     except PermissionError:
-        if not host.node:
+        if not exam.node:
             raise
         yield Finding("skipped", "Only the node's own user can read its ticket.")
         return
@@ -30,8 +30,8 @@ def check_ticket(host: Host) -> Iterator[Finding]:
     invited = verify_invitation(channel, identity.ticket.credential.invitation)
     about = f"The invitation {invited.name} to channel {channel.hex()[:8]}"
     remedy = "Run `pulsenet invite` on the trainer, and join with the new ticket."
-    has_revocations = not host.node and (host.data / "revocations").is_dir()
-    if has_revocations and invitations.Revocations(host.data, channel).ending(invited):
+    has_revocations = not exam.node and (exam.data / "revocations").is_dir()
+    if has_revocations and invitations.Revocations(exam.data, channel).ending(invited):
         yield Finding("failed", f"{about} is revoked.", remedy)
     elif invited.expires is None:
         yield Finding("ok", f"{about} never expires.")

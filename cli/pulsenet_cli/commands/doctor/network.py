@@ -9,7 +9,7 @@ from pulsenet._errors import PulsenetError
 from pulsenet._format import limits
 from pulsenet._store import home
 from pulsenet._wording import listed
-from pulsenet_cli.commands.doctor.host import Finding, Host
+from pulsenet_cli.commands.doctor.examination import Examination, Finding
 from pulsenet_daemon.status.verdict import level_of
 
 _DIAL_SECONDS = 3
@@ -19,8 +19,8 @@ _REACH = (
 )
 
 
-def check_port(host: Host) -> Iterator[Finding]:
-    if node := host.node:
+def check_port(exam: Examination) -> Iterator[Finding]:
+    if node := exam.node:
         detail = f"It is reached at {', '.join(map(_place, node.addresses))}."
         if node.role == "trainer" and all(map(_is_loopback, node.addresses)):
             remedy = "Other hosts cannot dial that. For them, give --listen or --advertise."
@@ -31,7 +31,7 @@ def check_port(host: Host) -> Iterator[Finding]:
     from pulsenet_daemon import p2p
     from pulsenet_daemon.status import web
 
-    listen, http = host.chosen["listen"].value, host.chosen["http"].value
+    listen, http = exam.chosen["listen"].value, exam.chosen["http"].value
     with p2p.listen(*listen):
         yield Finding("ok", f"Port {listen[1]} on {listen[0]} is free.")
         if http:
@@ -48,9 +48,9 @@ def _is_loopback(address: str) -> bool:
     return ip_address(name).is_loopback if kind.startswith("ip") else name == "localhost"
 
 
-def check_peers(host: Host) -> Iterator[Finding]:
-    if not (node := host.node):
-        yield _dial_members(host)
+def check_peers(exam: Examination) -> Iterator[Finding]:
+    if not (node := exam.node):
+        yield _dial_members(exam)
         return
     faults = "".join(f" {fault}." for fault in node.unreachable)
     if neighbours := sum(peer.is_neighbour for peer in node.peers):
@@ -66,14 +66,14 @@ def check_peers(host: Host) -> Iterator[Finding]:
         yield Finding("warning", detail, "`pulsenet status NAME` says why.")
 
 
-def _dial_members(host: Host) -> Finding:
+def _dial_members(exam: Examination) -> Finding:
     try:
-        identity = host.identity()
+        identity = exam.identity()
     except (PulsenetError, OSError):  # The ticket's check has said why.
         identity = None
-    addresses = [*host.chosen["peer"].value]
+    addresses = [*exam.chosen["peer"].value]
     if identity and not identity.channel_secret:
-        reached = (known.reached for known in home.read_contacts(host.data))
+        reached = (known.reached for known in home.read_contacts(exam.data))
         addresses += [*identity.ticket.addresses, *filter(None, reached)]
     if not (addresses := list(dict.fromkeys(addresses))[: 2 * limits.ADDRESSES]):
         return Finding("skipped", "There is no member to dial.")

@@ -8,23 +8,23 @@ from pulsenet import _codec
 from pulsenet._client.connection import Client
 from pulsenet._errors import NoNodeError
 from pulsenet._format import control
-from pulsenet_cli.commands.doctor.host import Finding, Host, failure
+from pulsenet_cli.commands.doctor.examination import Examination, Finding, failure
 from pulsenet_cli.commands.node import read_engine_key
 
 _ANSWER_SECONDS = 10
 _LOADING_SECONDS = 10  # Kernels that take longer were compiled.
 
 
-def check_node(host: Host) -> Iterator[Finding]:
-    client = Client(host.data)
+def check_node(exam: Examination) -> Iterator[Finding]:
+    client = Client(exam.data)
     try:
         node = client.call(control.GetStatus(), control.Status, silence=_ANSWER_SECONDS)
         log = client.call(control.GetLog(None, 1), control.Log, silence=_ANSWER_SECONDS)
     except NoNodeError as error:
         yield failure(str(error))._replace(result="warning")
         return
-    host.node, host.weights = node, Path(node.weights_dir or host.weights)
-    host.model_bytes = log.records[0].dense_bytes if log.records else 0
+    exam.node, exam.weights = node, Path(node.weights_dir or exam.weights)
+    exam.model_bytes = log.records[0].dense_bytes if log.records else 0
     has = f"version {node.version}" if node.version else "no version"
     detail = f"{node.name} runs as {node.role}, and is {node.state}, with {has}."
     if node.state == "stuck":
@@ -33,15 +33,15 @@ def check_node(host: Host) -> Iterator[Finding]:
         yield Finding("warning" if node.reason else "ok", detail, node.reason)
 
 
-def check_engine(host: Host) -> Iterator[Finding]:
-    if host.node:
-        faults = {engine.name: engine.fault for engine in host.node.engines}
+def check_engine(exam: Examination) -> Iterator[Finding]:
+    if exam.node:
+        faults = {engine.name: engine.fault for engine in exam.node.engines}
     else:
         from pulsenet_daemon.engines import group
 
-        key_file = host.chosen["engine-key-file"].value
+        key_file = exam.chosen["engine-key-file"].value
         key = read_engine_key(key_file) if key_file else None
-        chosen = host.chosen["engine"].value
+        chosen = exam.chosen["engine"].value
         faults = {f"{kind}={url}": group.examine(kind, url, key) for kind, url in chosen}
     for name, fault in faults.items():
         yield failure(fault) if fault else Finding("ok", f"{name} shows no fault.")
@@ -49,7 +49,7 @@ def check_engine(host: Host) -> Iterator[Finding]:
         yield Finding("skipped", "No --engine is given.")
 
 
-def check_kernels(host: Host) -> Iterator[Finding]:
+def check_kernels(exam: Examination) -> Iterator[Finding]:
     old = bytes(range(256)) * 64
     new, rebuilt, began = b"\1" + old[1:], bytearray(old), time.monotonic()
     reinstall = "Install pulsenet again, in a fresh environment."

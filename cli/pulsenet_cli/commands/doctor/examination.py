@@ -19,7 +19,7 @@ class Finding(NamedTuple):
 
 
 @dataclass
-class Host:
+class Examination:
     chosen: Chosen
     data: Path
     weights: Path
@@ -27,7 +27,7 @@ class Host:
     model_bytes: int = 0
 
     def identity(self) -> home.Identity | None:
-        """The one that the node has, or would start with. None if nothing gives it a channel."""
+        """The identity that the node has or would start with, or None if it has no channel."""
         stored, ticket = home.stored_identity(self.data), chosen_ticket(self.chosen)
         is_trainer = self.chosen["role"].value == "trainer" or self.chosen["key-file"].value
         if is_trainer or (stored and stored.channel_secret):
@@ -38,6 +38,6 @@ class Host:
 
 
 def failure(message: str) -> Finding:
-    """A message gives the cause in its first sentence, and then the next step."""
+    """A failed finding from an error, whose first sentence is the cause and the rest a remedy."""
     cause, *rest = re.split(r"(?<=\.) (?=[A-Z`])", message, maxsplit=1)
     return Finding("failed", cause, rest[0] if rest else "See the node's log.")
