@@ -3,8 +3,9 @@
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from pulsenet import _codec
 from pulsenet._checkpoint.draft import Draft, Made
@@ -18,6 +19,8 @@ from pulsenet._os.pool import OnProgress, for_each, scratch
 from pulsenet._patch import nonfinite
 from pulsenet._patch.checksums import checksum
 from pulsenet._patch.replay import Read
+
+T = TypeVar("T")
 
 
 class Base(State, Protocol):
@@ -47,11 +50,55 @@ class Difference(NamedTuple):
     checksums: Sequence[int]  # Of the new segments.
 
 
-class _Change(NamedTuple):
-    base: int
+class Change(NamedTuple):
+    """How one segment of the new state is made."""
+
+    segment: Segment
+    hash: bytes
+    base: int  # The number of the segment that it starts from, or `NO_BASE`.
     payload: bytes = b""
     weights: int = 0
-    nonfinite: int = 0
+
+
+def for_each_change(
+    base: Base,
+    read_base: Read,
+    layout: Layout,
+    read_new: Callable[[Segment, memoryview], bytes | None],
+    inspect: Callable[[Change, memoryview | None, memoryview], T],
+    take: Callable[[Change, T], object],
+    on_progress: OnProgress,
+) -> tuple[list[int], list[int]]:
+    """Code each segment of `layout` against `base`. Return the bases and the payloads' sizes.
+
+    `read_new` may return the segment's hash. `inspect` runs in the pool, on the old bytes, if they
+    were read, and the new ones. `take` runs here, in order, on its result.
+    """
+    counterpart, bases, sizes = counterparts(base.layout, layout), list[int](), list[int]()
+
+    def code(segment: Segment) -> tuple[Change, T]:
+        origin, old, new = counterpart(segment), None, scratch(segment.size)
+        new_hash = read_new(segment, new) or b""
+        made = partial(Change, segment, new_hash)
+        if origin and base.hash_of(origin) == new_hash:
+            change = made(origin.number)
+        elif origin:
+            read_base(origin, old := scratch(segment.size, slot=1))
+            payload, count = _codec.encode(old, new, segment.dtype)
+            change = made(origin.number, payload if count else b"", count if segment.tensor else 0)
+        elif renamed := base.find(new_hash):
+            change = made(renamed.number)
+        else:
+            change = made(NO_BASE, _codec.pack(new, segment.dtype), segment.weights)
+        return change, inspect(change, old, new)
+
+    def append(coded: tuple[Change, T]) -> None:
+        bases.append(coded[0].base)
+        sizes.append(len(coded[0].payload))
+        take(*coded)
+
+    for_each(layout.segments, code, on_progress, append)
+    return bases, sizes
 
 
 def write_patch(
@@ -64,56 +111,40 @@ def write_patch(
     draft: Draft | None = None,
     enclosed: Manifest | None = None,
 ) -> Difference:
-    """`read_base` must give the bytes that `base` names, or raise.
+    """Write the patch from `base` to `source`, and the new segments to the `draft`.
 
-    Each change is proved by decoding it again, and each new segment goes into the `draft`, while
-    they are in cache.
+    Each payload is proved by decoding it. `read_base` must give what `base` names, or raise.
     """
-    counterpart = counterparts(base.layout, source.layout)
+    hashes, checksums = bytearray(), array("Q", [0]) * source.layout.segment_count
+    changed, by_tensor = 0, Counter[str]()
 
-    def compare(segment: Segment, new: memoryview, new_hash: bytes, new_sum: int) -> _Change:
-        origin, old = counterpart(segment), scratch(segment.size, slot=1)
-        if origin and base.hash_of(origin) == new_hash:
-            return _Change(origin.number)
-        if origin:
-            read_base(origin, old)
-            payload, changed = _codec.encode(old, new, segment.dtype)
+    def read(segment: Segment, new: memoryview) -> bytes:
+        new_hash, checksums[segment.number] = source.read_hashed(segment, new), checksum(new)
+        return new_hash
+
+    def inspect(change: Change, old: memoryview | None, new: memoryview) -> int:
+        segment, bad = change.segment, 0
+        if old or change.payload:
             bad = nonfinite.count_new(segment.dtype, new, old)
-            _prove(payload := payload if changed else b"", old, new_sum)
-            return _Change(origin.number, payload, changed if segment.tensor else 0, bad)
-        if renamed := base.find(new_hash):
-            return _Change(renamed.number)
-        _prove(payload := _codec.pack(new, segment.dtype), old, new_sum)
-        return _Change(NO_BASE, payload, segment.weights, nonfinite.count_new(segment.dtype, new))
-
-    def handle(segment: Segment) -> tuple[bytes, int, _Change]:
-        new = scratch(segment.size)
-        new_hash, new_sum = source.read_hashed(segment, new), checksum(new)
-        change = compare(segment, new, new_hash, new_sum)
+            _prove(change.payload, old or scratch(segment.size, slot=1), checksums[segment.number])
         if draft:
-            draft.put(segment, new, Made(new_hash, bool(change.payload)))
-        return new_hash, new_sum, change
+            draft.put(segment, new, Made(change.hash, bool(change.payload)))
+        return bad
 
-    hashes, checksums, bases, sizes, changed = bytearray(), array("Q"), list[int](), [], 0
-    by_tensor = Counter[str]()
+    def take(change: Change, bad: int) -> None:
+        nonlocal changed
+        if bad and (tensor := change.segment.tensor):
+            by_tensor[tensor.name] += bad
+        hashes.extend(change.hash)
+        patch.write(change.payload)
+        changed += change.weights
+
     with path.open("wb") as patch:
-
-        def append(handled: tuple[bytes, int, _Change]) -> None:
-            nonlocal changed
-            new_hash, new_sum, change = handled
-            if change.nonfinite and (tensor := source.layout.segments[len(bases)].tensor):
-                by_tensor[tensor.name] += change.nonfinite
-            hashes.extend(new_hash)
-            checksums.append(new_sum)
-            bases.append(change.base)
-            sizes.append(patch.write(change.payload))
-            changed += change.weights
-
         patch.write(MAGIC)
-        for_each(source.layout.segments, handle, on_progress, append)
+        index = for_each_change(base, read_base, source.layout, read, inspect, take, on_progress)
         source.check_unchanged()
         manifest = Manifest(source.layout, bytes(hashes))
-        patch.write(encode_index(base, manifest, bases, sizes, enclosed))
+        patch.write(encode_index(base, manifest, *index, enclosed))
     return Difference(manifest, blobfile.seal(path), changed, by_tensor, checksums)
 
 
