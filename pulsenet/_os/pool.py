@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from pulsenet._format import limits
-from pulsenet._format.layout import Segment
 from pulsenet._os import files
 
 WORKERS = min(len(os.sched_getaffinity(0)), 8)  # Past that, memory is the limit on speed.
@@ -19,6 +18,12 @@ _SMALL_BYTES = 64 << 10  # With less work a call, threads lose more over the GIL
 OnProgress = Callable[[int, int], None]  # Bytes done and in all. It may raise, to stop the work.
 Watch = Callable[[str], OnProgress]  # Given the name of an activity.
 T = TypeVar("T")
+S = TypeVar("S", bound="_Sized")
+
+
+class _Sized(Protocol):
+    @property
+    def size(self) -> int: ...
 
 
 def unwatched(done: int, total: int) -> None:
@@ -70,8 +75,8 @@ def on_file(
 
 
 def for_each(
-    segments: Sequence[Segment],
-    work: Callable[[Segment], T],
+    segments: Sequence[S],
+    work: Callable[[S], T],
     on_progress: OnProgress,
     take: Callable[[T], object] = lambda _: None,
 ) -> None:
@@ -84,7 +89,7 @@ def for_each(
 
     alone = threading.Lock()
 
-    def run(size: int, batch: list[Segment]) -> list[T]:
+    def run(size: int, batch: list[S]) -> list[T]:
         kept = _per_thread.kept = {}
         try:
             with alone if size < len(batch) * _SMALL_BYTES else nullcontext():
@@ -118,9 +123,9 @@ def _close(kept: dict[tuple[str, int], int]) -> None:
         os.close(kept.popitem()[1])
 
 
-def _batches(segments: Sequence[Segment]) -> Iterator[tuple[int, list[Segment]]]:
+def _batches(segments: Sequence[S]) -> Iterator[tuple[int, list[S]]]:
     """Group small segments, which would cost more to hand to a thread than to process."""
-    size, batch = 0, list[Segment]()
+    size, batch = 0, list[S]()
     for segment in segments:
         if size + segment.size > limits.SEGMENT_BYTES:
             yield size, batch

@@ -46,7 +46,7 @@ class Replica:
         keeps_base: bool = False,
         max_disk: int | None = None,
     ) -> None:
-        """With `keeps_base`, version 1's anchor stays for good, to make merged patches from."""
+        # With `keeps_base`, version 1's anchor stays for good, to make merged patches from.
         self._data_dir, self._max_disk = data_dir, max_disk
         self.kept_for_good = {BASE_VERSION} if keeps_base else set()
         self.in_demand: Set[int] = set()  # What neighbours are downloading. Set it at any time.
@@ -145,7 +145,7 @@ class Replica:
         return [part for part in self._collected if part not in held]
 
     def audit(self) -> None:
-        """Notice what has been deleted, which no read of what is there can."""
+        """Note deleted files, which a scrub of the remaining ones cannot find."""
         if not (current := self.current):
             return
         if not self.store.manifests.open(self.position, current.record.manifest.root):
@@ -163,27 +163,12 @@ class Replica:
         self._stock = holdings_of(copies, anchors, self.store.patches.roots())
         self.store.merges.take_stock()
 
-    def damage(self, on_progress: OnProgress) -> list[str]:
-        """Hash everything on disk again, and name what is damaged."""
-        self.store.restore_folders()
-        found = self.store.damage(self.holdings, on_progress)
-        if found:
-            self.collected = None
-        self.mark_suspect()
-        self.inspect(on_progress)
-        self.take_stock()
-        if copy := self.copy:
-            found += (f"{name} of version {copy.record.version}" for name in copy.damaged_files)
-        elif self.position:
-            found.append(f"the working copy of version {self.position}")
-        return found
-
     def _parts(self) -> list[Part]:
         patches = [Part(PATCH, version) for version in sorted(self.store.patches.roots())]
         return patches + [Part(SEGMENTS, version) for version in sorted(self.store.whole_anchors())]
 
     def _resume(self, on_progress: OnProgress) -> None:
-        """Until the position's record is here, which a neighbour may have to bring back."""
+        """Take up the copy of the last run. Repeated until the position's record is here."""
         self.take_stock()
         chain = self.store.chain
         head, record = chain.record(chain.head_version), chain.record(self.position)

@@ -1,33 +1,98 @@
-"""Read all that a node holds, a little at a time, to find damage that left no other trace.
+"""Read all that a node holds, to find silent damage: at once for `verify`, or slowly by `scrub`.
 
-It checks as a neighbour's request does, so it may run in any thread beside the replica's owner.
+The checks are those of a neighbour's request, so they may run beside the replica's owner.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from pulsenet._errors import BadDataError
 from pulsenet._os.blobfile import BlobFile
-from pulsenet._os.pool import scratch
+from pulsenet._os.pool import OnProgress, for_each, scratch
 from pulsenet._store.blobs import Blobs
 from pulsenet._store.replica import Replica
+from pulsenet._store.store import Store
 
 _FILE_COST = 256 << 10  # Opening a file and checking a signature take as long as hashing this.
 
 
+class _Check(NamedTuple):
+    """One read of the store. It drops what it finds damaged."""
+
+    run: Callable[[], object]
+    size: int = 0
+    overhead: int = _FILE_COST
+
+
+def verify(replica: Replica, on_progress: OnProgress) -> list[str]:
+    """Hash everything on disk, and name what is damaged or gone."""
+    store, records = replica.store, list[int]()
+    store.restore_folders()
+    held = replica.holdings
+    patches = {version for first, last in held.patches for version in range(first, last + 1)}
+    expected = {
+        "patch": {*patches, *store.patches.roots()},
+        "merged patch": {*(span.base for span in held.merged), *store.merges.blobs.roots()},
+        "manifest": {*held.copies, *store.manifests.roots()},
+        "anchor": {*held.anchors, *store.anchors.roots()},
+    }
+    for_each(list(_checks(store, records.append)), lambda check: check.run(), on_progress)
+    found = [f"the record of version {version}" for version in sorted(records)]
+    left = (*(blobs.roots() for blobs in store.shelves[:-1]), store.whole_anchors())
+    for (kind, versions), sound in zip(expected.items(), left, strict=True):
+        found += (f"the {kind} of version {each}" for each in sorted(versions.difference(sound)))
+    if found:
+        replica.collected = None
+    replica.mark_suspect()
+    replica.inspect(on_progress)
+    replica.take_stock()
+    if copy := replica.copy:
+        found += (f"{name} of version {copy.record.version}" for name in copy.damaged_files)
+    elif replica.position:
+        found.append(f"the working copy of version {replica.position}")
+    return found
+
+
 def scrub(replica: Replica) -> Iterator[int]:
-    """One pass. After each piece of work it gives the cost, in bytes."""
+    """Make one pass, and yield the cost in bytes after each piece of work."""
     store = replica.store
-    yield from _copy(replica)
-    for segment_hash in sorted(store.segments.hashes()):
-        yield _FILE_COST + 2 * len(store.segments.packed(segment_hash) or b"")
-    for blobs in store.patches, store.merges.blobs, store.manifests, store.anchors:
-        yield from _blobs(blobs)
-    store.chain.newest_gap()  # So that it knows which records to miss next time.
-    for version in store.chain.expected():
-        if store.chain.repair(version) and version <= store.chain.head_version:
+
+    def note_record(version: int) -> None:
+        if version <= store.chain.head_version:
             store.note_loss(f"The record of version {version}")
-        yield _FILE_COST
+
+    yield from _copy(replica)
+    store.chain.newest_gap()  # This tells the chain which records to expect.
+    for check in _checks(store, note_record):
+        check.run()
+        yield check.size + check.overhead
+
+
+def _checks(store: Store, on_bad_record: Callable[[int], None]) -> Iterator[_Check]:
+    def check_record(version: int) -> None:
+        if store.chain.repair(version):
+            on_bad_record(version)
+
+    for segment_hash in sorted(store.segments.hashes()):
+        size = store.segments.size_of([segment_hash])  # It counts twice, since it is unpacked too.
+        yield _Check(partial(store.segments.packed, segment_hash), size, _FILE_COST + size)
+    for blobs in store.shelves:
+        for version, root in sorted(blobs.roots().items()):
+            if not (file := blobs.open(version, root, verify=False)):
+                continue
+            for chunk in range(file.blob.chunks):
+                if file.path.exists():  # It may be collected during a slow pass.
+                    run = partial(_check_chunk, blobs, version, file, chunk)
+                    yield _Check(run, file.blob.extent(chunk)[1], 0 if chunk else _FILE_COST)
+    yield from (_Check(partial(check_record, version)) for version in store.chain.expected())
+
+
+def _check_chunk(blobs: Blobs, version: int, file: BlobFile, chunk: int) -> None:
+    try:
+        file.read_chunk(chunk)
+    except (BadDataError, FileNotFoundError):
+        blobs.open(version, file.blob.root)  # This discards it, unless it was replaced meanwhile.
 
 
 def _copy(replica: Replica) -> Iterator[int]:
@@ -45,19 +110,3 @@ def _copy(replica: Replica) -> Iterator[int]:
             yield max(segment.size, _FILE_COST // 8)
     except BadDataError:
         replica.mark_suspect(copy)
-
-
-def _blobs(blobs: Blobs) -> Iterator[int]:
-    for version, root in sorted(blobs.roots().items()):
-        file = blobs.open(version, root, verify=False)
-        yield _FILE_COST
-        if file:
-            yield from _chunks(file, partial(blobs.open, version, root))
-
-
-def _chunks(file: BlobFile, discard_if_damaged: partial[BlobFile | None]) -> Iterator[int]:
-    try:
-        for chunk in range(file.blob.chunks):
-            yield len(file.read_chunk(chunk))
-    except (BadDataError, FileNotFoundError):
-        discard_if_damaged()

@@ -15,7 +15,7 @@ from pulsenet import _codec
 from pulsenet._errors import BadDataError
 from pulsenet._format.blob import Blob
 from pulsenet._format.hashing import digest
-from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Holdings, Part, holdings_of
+from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Part, holdings_of
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
 from pulsenet._format.patch import Patch
@@ -47,6 +47,7 @@ class Store:
         self.merges = Merges(folder / "merged", channel, self.note_loss)
         self.manifests = Blobs(folder / "manifests", self.note_loss)
         self.anchors = Blobs(folder / "anchors", self.note_loss)
+        self.shelves = self.patches, self.merges.blobs, self.manifests, self.anchors
         self.segments = Segments(folder / "segments", self.note_loss)
         self._oldest = 0  # The version from which patches are kept.
         self._whole: set[int] = set()
@@ -57,7 +58,7 @@ class Store:
         self.drop_unsigned()
 
     def restore_folders(self) -> None:
-        """Somebody who is short of space may delete them under a running node."""
+        """Recreate the store's folders, which someone short of space may have deleted."""
         folders = (self.folder / name for name in FOLDERS)
         if gone := [folder for folder in folders if not folder.is_dir()]:
             for folder in self.folder, *gone:
@@ -90,7 +91,7 @@ class Store:
         return self.patches if part.kind == PATCH else self.manifests, part.version
 
     def blob_of(self, part: Part) -> Blob | None:
-        """As the publisher signed it, if the statement is here."""
+        """A part's blob as the publisher signed it, if the statement is here."""
         if part.kind == MERGED:
             signed = self.merges.get(part.base)
             return signed.merge.patch if signed and signed.merge.version == part.version else None
@@ -104,7 +105,7 @@ class Store:
         return Patch(file.read_at, file.blob.size) if file else None
 
     def read_blob(self, part: Part, root: bytes, what: Callable[[BlobFile], bytes]) -> bytes | None:
-        """For a neighbour. `what` checks what it reads."""
+        """Read from a part's blob, for a neighbour. `what` checks what it reads."""
         blobs, number = self.shelf(part)
         found = blobs.read(number, root, what)
         return found or (self.anchors.read(number, root, what) if part.kind == MANIFEST else None)
@@ -122,7 +123,7 @@ class Store:
         read_hashed: Callable[[Segment, memoryview], bytes],
         on_progress: OnProgress,
     ) -> tuple[Manifest, int]:
-        """Store every segment of a state. Returns its manifest, and the packed size."""
+        """Store every segment of a state, and return its manifest and packed size."""
 
         def pack_one(segment: Segment) -> tuple[bytes, int]:
             plain = scratch(segment.size)
@@ -152,7 +153,7 @@ class Store:
             self.add_anchor(record.version, manifest, record.manifest.chunk_size)
 
     def whole_anchors(self) -> set[int]:
-        """Asked several times a step, so the answer is kept until an anchor or segment goes."""
+        """The anchors that have all their segments. Cached, since each step asks several times."""
         known = self.anchors.roots(), self.losses, (self.folder / "segments").stat().st_ctime_ns
         if known != self._whole_when:
             held = self.segments.hashes()
@@ -172,9 +173,8 @@ class Store:
         return plan(self.chain.record, version, version, Supply(own))
 
     def size(self) -> int:
-        """Without the records."""
-        shelves = self.patches, self.merges.blobs, self.manifests, self.anchors
-        return self.segments.size() + sum(files.disk_use(each.folder) for each in shelves)
+        """The disk use, without the records."""
+        return self.segments.size() + sum(files.disk_use(each.folder) for each in self.shelves)
 
     def size_up_to(self, version: int) -> int:
         """The most that `collect` can free at a version."""
@@ -199,35 +199,13 @@ class Store:
         return self._all(self.manifests, but_for=position)
 
     def drop_downloads(self, position: int, but_for: Set[int]) -> None:
-        """Joins that never finish must not fill the disk."""
+        """Drop what abandoned joins have fetched, so that they cannot fill the disk."""
         if stale := self.manifests.roots().keys() - but_for - {position}:
             self.manifests.keep(lambda version: version not in stale)
             starts = self.manifests.roots().keys() | self.anchors.roots().keys() | but_for
             oldest = min(starts, default=position)
             self.patches.keep(lambda version: version >= oldest)
             self._collect_segments(but_for=position)
-
-    def damage(self, held: Holdings, on_progress: OnProgress) -> list[str]:
-        """Read everything again, and name what is damaged, or was `held` and is gone."""
-        found = [f"the record of version {version}" for version in self.chain.damaged()]
-        patches = [version for first, last in held.patches for version in range(first, last + 1)]
-        for kind, blobs, expected in (
-            ("patch", self.patches, patches),
-            ("merged patch", self.merges.blobs, [span.base for span in held.merged]),
-            ("manifest", self.manifests, held.copies),
-            ("anchor", self.anchors, held.anchors),
-        ):
-            roots = blobs.roots()
-            for version in sorted({*roots, *expected}):
-                if version not in roots or not blobs.open(version, roots[version]):
-                    found.append(f"the {kind} of version {version}")
-        for version, manifest in self._anchors():
-            read = self.segment_reader(manifest)
-            try:
-                for_each(manifest.layout.segments, _into_scratch(read), on_progress)
-            except BadDataError:
-                found.append(f"the anchor of version {version}")
-        return found
 
     def note_loss(self, what: Path | str) -> None:
         log.warning("%s was damaged or gone.", what)
@@ -257,7 +235,3 @@ def _decoded(file: BlobFile) -> Manifest:
 
 def _hashes(manifest: Manifest) -> set[bytes]:
     return set(map(manifest.hash_of, manifest.layout.segments))
-
-
-def _into_scratch(read: Read) -> Callable[[Segment], object]:
-    return lambda segment: read(segment, scratch(segment.size))

@@ -12,6 +12,7 @@ from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.control import Verified, sendable
 from pulsenet._format.record import Record, Signed
 from pulsenet._os.pool import OnProgress
+from pulsenet._store import scrub
 from pulsenet._store.planner import Supply
 from pulsenet._store.replica import Replica
 from pulsenet._store.retention.collector import collect_garbage
@@ -85,12 +86,13 @@ class Reconciler:
             await trio.to_thread.run_sync(self._replica.audit)
 
     async def verify(self, repair: bool) -> Verified:
+        check = partial(scrub.verify, self._replica)
         async with self._turn():
-            found = remaining = await self._activity.run("Verifying", self._replica.damage)
+            found = remaining = await self._activity.run("Verifying", check)
             if found and repair:
                 await self._catch_up()
                 await self._collect_garbage()
-                remaining = await self._activity.run("Verifying", self._replica.damage)
+                remaining = await self._activity.run("Verifying", check)
         return Verified([*map(sendable, found)], [*map(sendable, remaining)])
 
     @property
