@@ -137,7 +137,7 @@ class Conversations:
                 self.book.hear(contacts)
             case wire.Beat():
                 self.heartbeats.hear(news)
-            case wire.Revocations(signed):
+            case wire.RevocationList(signed):
                 await self.membership.learn(signed)
 
     async def _hear_report(self, neighbour: Neighbour, report: wire.Report) -> None:

@@ -48,7 +48,7 @@ class View:
 class Analysis(NamedTuple):
     saved: View
     bf16: View | None  # If the checkpoints are in FP32.
-    exact: bool  # Or else it shows what a budget let through, and not what was trained.
+    exact: bool  # False if it shows what a budget let through, and not what was trained.
 
 
 class _Checkpoint:
@@ -73,7 +73,7 @@ class _Checkpoint:
 
 
 def analyze(series: Iterable[Opened], watch: Watch) -> Analysis:
-    """`series` gives two checkpoints or more, or raises."""
+    """Measure each step of a `series`, which must yield two checkpoints or more, or raise."""
     views: dict[str | None, View] = {None: View()}
 
     def add_span(old: _Checkpoint, new: _Checkpoint) -> None:

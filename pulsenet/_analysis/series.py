@@ -28,7 +28,7 @@ class Opened(NamedTuple):
     name: str
     descriptors: Mapping[str, int]
     held: ExitStack  # Whoever takes it closes this.
-    exact: bool = True  # Or else it is a version from which a budget held changes back.
+    exact: bool = True  # False for a version from which a budget held changes back.
 
 
 def from_disk(
@@ -57,7 +57,10 @@ def from_disk(
 
 
 def from_node(client: Client, last: int, note: Note) -> Iterator[Opened]:
-    """Each version is copied out, since holding several would make the node drop its history."""
+    """Open the node's last versions.
+
+    Each version is copied out, since holding several would make the node drop its history.
+    """
     records = client.call(control.GetLog(None, last), control.Log).records[::-1]
     if len(records) < 2:
         raise _too_few("a single version" if records else "no version")
@@ -93,7 +96,10 @@ def _exported_if_kept(client: Client, records: Sequence[Record]) -> list[Opened]
 
 
 def _exported(client: Client, record: Record) -> Opened:
-    """The files have no names by the time that they are read, so no crash leaves them behind."""
+    """Export a version and open its files.
+
+    The files have no names by the time that they are read, so no crash leaves them behind.
+    """
     with tempfile.TemporaryDirectory(prefix="pulsenet-") as temporary:
         folder, held = Path(temporary), ExitStack()
         versions.export(client, folder, record.version, None)
@@ -103,7 +109,11 @@ def _exported(client: Client, record: Record) -> Opened:
 
 
 def _expanded(path: Path, is_alone: bool, note: Note) -> list[Path]:
-    """A trainer's folder may hold the final model too, which it means when it is one of several."""
+    """The checkpoints that a path stands for.
+
+    A trainer's folder may hold the final model too, and stands for that when it is one of several
+    paths.
+    """
     if not path.is_dir() or (path / "model_index.json").exists():
         return [path]
     if _has_weights(path) and not is_alone:
@@ -132,7 +142,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
-    """Without what they all begin or end with."""
+    """The paths without their common prefix and suffix."""
     parts = [Path(os.path.normpath(path.absolute())).parts for path in paths]
     while all(len(each) > 1 and each[0] == parts[0][0] for each in parts):
         parts = [each[1:] for each in parts]

@@ -21,7 +21,7 @@ def no_changes() -> Counts:
 
 
 def count(old: memoryview, new: memoryview, dtype: str, changed: int) -> Counts:
-    """`changed` is how many weights differ. Integers have no ulps, and count in no class."""
+    """A histogram of the `changed` weights by ulps. Integers have no ulps, and are left out."""
     if not changed or not dtype.startswith(_SIGNED_FLOATS):
         return no_changes()
     word = f"<u{dtypes.BITS[dtype] // 8}"

@@ -10,7 +10,7 @@ _WRAPPING = "\"'`\u2018\u2019\u201c\u201d\ufeff\u200b"
 
 
 def spell(prefix: str, body: bytes) -> str:
-    """Letters and digits alone, so that a double click selects it all."""
+    """Spell bytes in letters and digits alone, so that a double click selects them all."""
     checked = body + digest(body)[:_CHECKSUM_BYTES]
     return prefix + base64.b32encode(checked).decode().rstrip("=").lower()
 
@@ -20,7 +20,7 @@ def unwrapped(text: str) -> str:
 
 
 def read_spelled(prefix: str, word: str) -> bytes | None:
-    """None if it is mistyped or cut short."""
+    """The bytes that `spell` wrote, or None if the word is mistyped or cut short."""
     letters = word.removeprefix(prefix).upper()
     try:
         body = base64.b32decode(letters + "=" * (-len(letters) % 8))[:-_CHECKSUM_BYTES]

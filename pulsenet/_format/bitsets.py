@@ -28,7 +28,7 @@ def lowest(bits: int) -> int:
 
 
 def any_of(bits: int) -> int:
-    """One of a set that is not empty, at random. It halves the set, to be fair to each."""
+    """A uniformly random member of a set that is not empty."""
     number = 0
     while bits > 1:
         half = bits.bit_length() // 2

@@ -9,7 +9,7 @@ from pulsenet._format.messages import Count, Message
 
 
 class Budget(Message, frozen=True, kw_only=True):
-    """What is None is left to the node's own budget."""
+    """A version's limits. A field that is None is taken from the node's own budget."""
 
     max_patch_bytes: Count | None = None
     top_k: Annotated[float, Meta(gt=0, le=1)] | None = None  # A share of all the weights.

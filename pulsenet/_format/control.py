@@ -23,12 +23,12 @@ _ERRORS = (PulsenetError, UsageError, NoNodeError, NotKeptError, WaitTimeoutErro
 
 
 def sendable(text: str) -> str:
-    """A file's name need not be UTF-8, and a message must be."""
+    """Text with what UTF-8 cannot encode escaped, such as the stray bytes of a file's name."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:
-    """Another host's text must not move the cursor, begin a line or turn the writing around."""
+    """Text with control characters escaped, so that another host cannot steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -121,7 +121,7 @@ class Status(Tagged, frozen=True):
     weights_dir: str | None = None
     ready: bool = False
     unready: str | None = None  # Why not.
-    published: float | None = None  # When its version was, in Unix seconds.
+    published: float | None = None  # When its version was published, in Unix seconds.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     seconds_left: float | None = None  # Of `progress`.
     bytes_saved: int = 0

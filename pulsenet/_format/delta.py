@@ -1,6 +1,6 @@
 """The weights that differ between two versions, as a node hands them to an engine's plug-in.
 
-Unlike a patch, these are plain places and values, so the reader needs no codec. They are written
+Unlike a patch, these are plain indices and values, so the reader needs no codec. They are written
 for one switch, and never stored or sent.
 """
 
@@ -19,7 +19,7 @@ _ALIGNMENT = 8
 
 
 class Delta(NamedTuple):
-    """Of one segment. Values are bit patterns, as unsigned integers."""
+    """The changes to one segment. Values are bit patterns, as unsigned integers."""
 
     tensor: str
     start: int  # The segment's first weight, counted through the tensor.
@@ -35,7 +35,7 @@ class Delta(NamedTuple):
 
 
 def decode_deltas(data: memoryview) -> Iterator[Delta]:
-    """The arrays are views of `data`."""
+    """The deltas in `data`, whose arrays are views of it."""
     at = 0
 
     def take(size: int) -> memoryview:

@@ -1,4 +1,4 @@
-"""A heartbeat: the publisher's signed word that it runs, or that it has stopped on purpose."""
+"""A heartbeat: the publisher's signed statement that it runs, or has stopped on purpose."""
 
 from pulsenet._format import messages, signing
 

@@ -33,7 +33,7 @@ class Credential(messages.Message, frozen=True):
     secret: Key
 
     def prove(self, own_id: str, peer_id: str) -> bytes:
-        """A proof that serves only between these two peers, and only in this direction."""
+        """A proof of membership, valid only between these two peers and in this direction."""
         signed = signing.sign(self.secret, Domain.ADMISSION, _claim(self.channel, own_id, peer_id))
         return signed[: signing.SIGNATURE_BYTES]
 

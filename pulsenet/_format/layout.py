@@ -60,7 +60,7 @@ class Layout:
 
     @cached_property
     def segments(self) -> list[Segment]:
-        """Made late: a few bytes can declare millions, so check `segment_count` first."""
+        """All segments, built lazily. A few bytes can declare millions: check `segment_count`."""
         segments: list[Segment] = []
         for file, tensors in zip(self.files, self.tensors_by_file, strict=True):
             for offset, size, tensor in _extents(file, tensors):
@@ -141,7 +141,7 @@ def _files(encoded: bytes) -> Iterator[File]:
 
 
 def _safe(name: str) -> str:
-    """A signature does not make a name safe: each must stay inside the version's folder."""
+    """The name, if it stays inside the version's folder. A signature does not ensure that."""
     escapes = {"", ".", ".."} & set(name.split("/"))
     if escapes or _CONTROL.search(name) or len(name.encode()) > limits.FILE_NAME_BYTES:
         raise _bad_name(name)

@@ -21,4 +21,4 @@ NAME_LENGTH = 64
 ADDRESSES = 16
 TICKET_LENGTH = 16 << 10
 RECORDS_KEPT = 100_000
-MEMBERS = 4096  # That the view of the fleet lists.
+MEMBERS = 4096  # The most that the view of the fleet lists.

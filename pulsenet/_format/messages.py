@@ -18,7 +18,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Subclasses declare their fields, which are checked when decoded."""
+    """A message. Subclasses declare their fields, which are checked when decoded."""
 
 
 class Tagged(Message, frozen=True, tag=str.lower):
@@ -40,7 +40,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes, kind: type[M], what: str) -> M:
-    """`what` names the message in an error, as the subject of a sentence."""
+    """Decode and check a message. `what` names it in an error, as a sentence's subject."""
     return cast(M, decode_any(data, kind, what))
 
 

@@ -52,7 +52,7 @@ def encode_index(
     sizes: Sequence[int],
     enclosed: Manifest | None = None,
 ) -> bytes:
-    """What follows the payloads. A size of 0 means that the segment equals its base."""
+    """Encode the index that follows the payloads. Size 0 means a segment equals its base."""
     changed = (segment for segment in target.layout.segments if sizes[segment.number])
     shifts = np.asarray(bases, np.int64) - np.arange(len(bases))
     old, new = base.layout.encoded, target.layout.encoded
@@ -76,7 +76,7 @@ class _Window(threading.local):
 
 
 class Patch:
-    """Holds the index in memory, and reads payloads when asked."""
+    """A patch's reader. It holds the index in memory, and reads payloads on demand."""
 
     def __init__(self, read_at: ReadAt, size: int) -> None:
         end = size - _INDEX_LENGTH.size
@@ -133,7 +133,7 @@ class Patch:
         return window.data[start - window.start : end - window.start]
 
     def check(self, number: int) -> bytes:
-        """How the hash of a changed segment starts."""
+        """The first bytes of a changed segment's hash."""
         return self._checks[number * CHECK_BYTES : (number + 1) * CHECK_BYTES]
 
 

@@ -72,7 +72,7 @@ class Signed:
 
 
 def sign_record(secret: bytes, record: Record) -> Signed:
-    """Reads the result back, so that nothing is signed that a peer would refuse."""
+    """Sign a record and verify it, so that nothing is signed that a peer would refuse."""
     encoded = signing.sign(secret, signing.Domain.RECORD, messages.encode(record))
     return verify_record(record.channel, encoded)
 
@@ -115,7 +115,7 @@ def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
 
 
 def _whole_number(value: SupportsIndex, what: str, lowest: int) -> int:
-    """Takes numpy's and torch's integers too."""
+    """A checked `int` from any integer, numpy's and torch's included."""
     with suppress(TypeError):
         if lowest <= (number := operator.index(value)) < 2**62:
             return number

@@ -79,7 +79,7 @@ def _tensor(name: str, entry: _Entry) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _shared(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-    """A mixture of experts has 100,000 tensors, of a dozen kinds."""
+    """One object for equal dtypes and shapes. A MoE has 100,000 tensors of a dozen kinds."""
     return dtype, shape
 
 
@@ -91,7 +91,7 @@ def metadata(header: bytes) -> dict[str, str]:
 
 
 def build_header(tensors: Iterable[Tensor], ties: Mapping[str, str]) -> bytes:
-    """`ties` maps names left out to names saved, as safetensors' own `save_model` does."""
+    """Encode a header. `ties` maps omitted names to saved ones, as `save_model` does."""
     entries = {t.name: _Entry(t.dtype, t.shape, (t.offset, t.offset + t.size)) for t in tensors}
     header = msgspec.json.encode({METADATA: {**ties, "format": "pt"}, **entries})
     return header + b" " * (-len(header) % 8)  # Readers map the tensors, so align them.

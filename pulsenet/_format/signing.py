@@ -37,7 +37,7 @@ def sign(secret: bytes, domain: Domain, body: bytes) -> bytes:
 
 
 def verify(key: bytes, domain: Domain, signed: bytes) -> bytes:
-    """Return the body."""
+    """Check the signature, and return the body."""
     signature, body = signed[:SIGNATURE_BYTES], signed[SIGNATURE_BYTES:]
     try:
         VerifyKey(key).verify(domain.value + body, signature)

@@ -123,14 +123,14 @@ class Watch(Tagged, frozen=True):
 
 
 class MergeRequest(msgspec.Struct, frozen=True, array_like=True, order=True):
-    """For a merged patch from `base` to `least` or a later version."""
+    """A request for a merged patch from `base` to `least` or a later version."""
 
     base: Version
     least: Version
 
 
 class MergeRequests(Tagged, frozen=True, tag="wishes"):
-    """Wishes go up the tree, and the trainer's answer to each comes back down."""
+    """Merge requests, which go up the tree, and the trainer's answers, which come down."""
 
     made: Annotated[tuple[MergeRequest, ...], Meta(max_length=MOST_MERGE_REQUESTS)] = ()
     accepted: Annotated[tuple[MergeRequest, ...], Meta(max_length=MOST_MERGE_REQUESTS)] = ()
@@ -141,7 +141,7 @@ class Contacts(Tagged, frozen=True):
     contacts: ContactList
 
 
-class Revocations(Tagged, frozen=True):
+class RevocationList(Tagged, frozen=True, tag="revocations"):
     signed: Annotated[tuple[Revocation, ...], Meta(max_length=ENTRIES_PER_MESSAGE)]
 
 
@@ -150,7 +150,9 @@ class Beat(Tagged, frozen=True, tag="pulse"):
     age: Count = 0  # Seconds, as the nodes on its way have counted them.
 
 
-News = Report | Have | TreePosition | Roster | Watch | MergeRequests | Contacts | Revocations | Beat
+News = (
+    Report | Have | TreePosition | Roster | Watch | MergeRequests | Contacts | RevocationList | Beat
+)
 
 
 class GetRecords(Tagged, frozen=True):
@@ -180,11 +182,11 @@ class GetChunk(Tagged, frozen=True):
 
 class GetSegment(Tagged, frozen=True):
     hash: Hash
-    version: Version | None = None  # That it is wanted for, so that its anchor is kept.
+    version: Version | None = None  # The version that it is wanted for, so that its anchor is kept.
 
 
 class GetUnsent(Tagged, frozen=True):
-    """Ask for any one of some pieces, if it has gone to nobody yet."""
+    """Ask for any one of some pieces that has gone to nobody yet, as in super-seeding."""
 
     part: Part
     root: Hash  # The blob's, or for segments the state hash.

@@ -16,7 +16,7 @@ def checksum(data: memoryview) -> int:
 
 
 def checked_reader(folder: Folder) -> Read:
-    """By the folder's checksums if it has them, or else by its hashes."""
+    """A reader that checks the folder's checksums if it has them, or else its hashes."""
 
     def read(segment: Segment, buffer: memoryview) -> None:
         folder.read(segment, buffer)

@@ -16,11 +16,11 @@ _LARGEST_SHARE = 0.25  # Of the dense size. Past that, a reload is hardly slower
 
 
 class NotSparseError(PulsenetError):
-    """A list of changes would not do, or would not pay."""
+    """A delta is not possible here, or would be no faster than a reload."""
 
 
 def write_changes(old: Folder, new: Folder, path: Path, on_progress: OnProgress) -> bytes:
-    """Return the file's hash. `BadDataError` means that `new` is damaged."""
+    """Write the deltas to `path` and return its hash. `BadDataError` means `new` is damaged."""
     before, after = old.manifest.layout, new.manifest.layout
     if before is not after and _tensors(before) != _tensors(after):
         raise NotSparseError("Its tensors or their dtypes are not the same.")

@@ -16,12 +16,13 @@ _LOWEST = {
     "F32": 0x7F80_0000,
     "F64": 0x7FF0 << 48,
 }
-_ONLY = {"F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80, "F8_E8M0": 0xFF}  # These have just one.
+_ONLY = {"F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80, "F8_E8M0": 0xFF}  # These have a single NaN.
 _WORDS = {8 * n: (np.dtype(f"<u{n}"), np.dtype(f"<i{n}"), 1 << 8 * n - 1) for n in (1, 2, 4, 8)}
 _SMALL = 1 << 15  # Up to this many words, `max` takes longer to start than `argmax` to finish.
 
 
 def count_new(dtype: str | None, new: memoryview, old: memoryview | None = None) -> int:
+    """How many weights of `new` are NaN or infinite, and differ from `old`."""
     if dtype is None or not (dtype in _LOWEST or dtype in _ONLY):
         return 0
     unsigned, signed, sign = _WORDS[dtypes.BITS[dtype]]
@@ -29,7 +30,7 @@ def count_new(dtype: str | None, new: memoryview, old: memoryview | None = None)
     if dtype in _ONLY:
         found = bits == _ONLY[dtype]
     elif _largest(bits) < sign + _LOWEST[dtype] and _largest(bits.view(signed)) < _LOWEST[dtype]:
-        return 0  # As nearly always, and two maxima need no scratch memory.
+        return 0  # The usual case, and two maxima need no scratch memory.
     else:
         found = bits & sign - 1 >= _LOWEST[dtype]
     if old is not None:

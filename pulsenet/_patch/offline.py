@@ -59,7 +59,7 @@ def diff(old: Path, new: Path, patch: Path, watch: Watch) -> Diffed:
 
 
 def apply(old: Path, patch_file: Path, new: Path, watch: Watch) -> Applied:
-    """The result is one file if `old` is one, and otherwise a folder."""
+    """Write the patched checkpoint: one file if `old` is one, and otherwise a folder."""
     began = time.perf_counter()
     output.check_vacant(new)
     patch = _read_patch(patch_file)

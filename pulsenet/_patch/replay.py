@@ -31,7 +31,7 @@ class Replay:
             raise BadDataError("A patch does not have one entry for each segment.")
 
     def origin(self, segment: Segment) -> Segment | None:
-        """The segment of the start that this one grows from, unless it is new."""
+        """The segment of the start that this one derives from, or None if it is new."""
         return self._trace(segment, self._renumbering)[0]
 
     def make(self, segment: Segment, buffer: memoryview) -> Made:

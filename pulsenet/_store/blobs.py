@@ -25,7 +25,7 @@ class Blobs:
         return {int(n["version"]): bytes.fromhex(n["root"]) for n in names if not n["part"]}
 
     def open(self, version: int, root: bytes, *, verify: bool = True) -> BlobFile | None:
-        """None unless it is held. A damaged one is removed."""
+        """Open a blob, or return None if it is not held. A damaged one is discarded."""
         path = self._path(version, root)
         try:
             file = BlobFile(path)
@@ -39,7 +39,7 @@ class Blobs:
         return None
 
     def read(self, version: int, root: bytes, what: Callable[[BlobFile], bytes]) -> bytes | None:
-        """Something of a blob, even of one that is still coming in. `what` checks what it reads."""
+        """Read from a blob, even one that is still downloading. `what` checks what it reads."""
         # The unfinished file first, since it may become the finished one at any moment.
         with suppress(FileNotFoundError, BadDataError):
             unfinished = BlobFile(self._path(version, root).with_suffix(".part"))
@@ -55,7 +55,7 @@ class Blobs:
         return None
 
     def discard(self, damaged: Path) -> None:
-        """Keep it as an unfinished download, so that only its bad chunks are fetched again."""
+        """Turn a damaged blob into an unfinished download, so only its bad chunks are fetched."""
         with suppress(FileNotFoundError):
             damaged.replace(damaged.with_suffix(".part"))
             self._on_loss(damaged)
@@ -79,7 +79,7 @@ class Blobs:
         return blob
 
     def begin(self, version: int, blob: Blob, hashes: bytes) -> BlobFile:
-        """Start a download, or go on with one. `add` ends it."""
+        """Start or resume a download. `add` ends it."""
         path = self._path(version, blob.root).with_suffix(".part")
         for other in set(self.folder.glob(f"{version:012}-*.part")) - {path}:
             other.unlink(missing_ok=True)

@@ -24,7 +24,7 @@ class ForkError(PulsenetError):
 
 
 class Chain:
-    """Safe to read from any thread while another writes."""
+    """The signed records of one channel. Any thread may read while another writes."""
 
     def __init__(self, folder: Path, channel: bytes) -> None:
         self.channel, self.files = channel, RecordFiles(folder)
@@ -58,14 +58,14 @@ class Chain:
         return signed.record if signed else None
 
     def history(self, version: int | None = None) -> Iterator[Record]:
-        """From a version, by default the head, back to the first gap."""
+        """The records from a version, by default the head, back to the first gap."""
         signed = self.head if version is None else self.get(version)
         while signed:
             yield signed.record
             signed = self.get(signed.version - 1)
 
     def everything(self, version: int | None = None) -> Iterator[Record]:
-        """As `history`, and on past gaps and recoveries."""
+        """As `history`, but past gaps and recoveries too."""
         versions = self.files.versions(self.head_version if version is None else version)
         return filter(None, map(self.record, versions))
 
@@ -116,7 +116,7 @@ class Chain:
         return chain(above, range(head, first - 1, -1), self.files.versions(first - 1))
 
     def repair(self, version: int) -> bool:
-        """Say whether a record's file was damaged. If it is still in memory, write it back."""
+        """Whether a record's file was damaged. If the record is in memory, it is written back."""
         with self._writing:
             if self._read(version):
                 return False
@@ -130,7 +130,7 @@ class Chain:
         return sorted(filter(self.repair, self.expected()))
 
     def _check_agrees(self, signed: Signed, head: Signed) -> None:
-        """What came before the last recovery no longer matters."""
+        """Raise `ForkError` if a record contradicts the chain since the last recovery."""
         if signed.version >= head.record.since:
             held = self.get(signed.version)
             if signed.record.since != head.record.since or (held and held.id != signed.id):

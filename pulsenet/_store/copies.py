@@ -49,7 +49,7 @@ class Copies:
         return linked if linked in found else next(iter(found), None)
 
     def draft(self, layout: Layout, sparing: Path | None) -> Draft:
-        """`sparing` is the copy in use. The draft ends with `settle` or `abandon`."""
+        """Start a draft, which `settle` or `abandon` ends. `sparing` is the copy in use."""
         path = files.hidden(self.folder)
         path.mkdir(parents=True)
         try:
@@ -64,13 +64,13 @@ class Copies:
             raise
 
     def settle(self, draft: Draft, record: Record) -> Folder:
-        """Give a draft its name, if it is what the record says."""
+        """Turn a draft into a copy, if it has the record's state."""
         manifest = draft.finish(record.state)
         name = f"v{record.version}-{secrets.token_hex(4)}"
         return Folder(draft.path.rename(self.folder / name), manifest)
 
     def abandon(self, draft: Draft) -> None:
-        """Does nothing to one that has been settled."""
+        """Remove a draft, unless it has been settled."""
         _remove(draft.path)
 
     def point_at(self, copy: Path | None) -> None:
@@ -90,7 +90,7 @@ class Copies:
                 pass
 
     def retired(self, sparing: Path | None) -> tuple[list[Path], list[Path]]:
-        """Those that are held, and those that are not."""
+        """The retired copies that are leased, and those that are not."""
         held = {copy: lease.is_held(copy) for copy in self._retired(sparing)}
         return [copy for copy in held if held[copy]], [copy for copy in held if not held[copy]]
 
@@ -104,7 +104,7 @@ class Copies:
         return list(self.folder.glob(".pulsenet-*"))
 
     def paths(self) -> list[Path]:
-        """Of all copies, newest first."""
+        """The paths of all copies, newest first."""
         found = (path for path in self.folder.iterdir() if _COPY.fullmatch(path.name))
         return sorted(found, key=lambda path: (version_of(path), path), reverse=True)
 

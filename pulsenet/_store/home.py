@@ -1,4 +1,4 @@
-"""A node's data folder: who the node is, where it had got to, and that only one node uses it."""
+"""A node's data folder: its identity, its position, and the lock that keeps other nodes out."""
 
 import os
 import secrets
@@ -150,7 +150,7 @@ def has_identity(folder: Path) -> bool:
 
 
 def stored_identity(folder: Path) -> Identity | None:
-    """None if there is none, or it is damaged."""
+    """The stored identity, or None if it is missing or damaged."""
     try:
         return _read_identity(folder)
     except _LostKeysError:
@@ -162,7 +162,7 @@ def remove_identity(folder: Path) -> None:
 
 
 def set_identity_aside(folder: Path) -> None:
-    """A damaged one may still hold the only copy of a signing key."""
+    """Rename a damaged identity file, which may hold the only copy of a signing key."""
     if (folder / _IDENTITY).exists():
         (folder / _IDENTITY).rename(folder / f"{_IDENTITY}.damaged-{secrets.token_hex(4)}")
 
@@ -185,7 +185,10 @@ def _read_identity(folder: Path) -> Identity | None:
 
 
 def keys_agree(identity: Identity) -> bool:
-    """A damaged key is still a key, and with it a trainer would invite hosts to another channel."""
+    """Whether the secrets match the ticket's public keys.
+
+    A damaged key is still a key, and with it a trainer would invite hosts to another channel.
+    """
     member, secret = identity.ticket.credential, identity.channel_secret
     invited = invitation.verify_invitation(member.channel, member.invitation)
     owns_channel = secret is None or signing.public_key(secret) == member.channel
@@ -194,7 +197,7 @@ def keys_agree(identity: Identity) -> bool:
 
 @cache
 def boot_id() -> str:
-    """Differs after anything that can lose unsynced writes."""
+    """An id that changes after anything that can lose unsynced writes."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -227,7 +230,7 @@ def mark_recovered(folder: Path) -> None:
 
 
 def read_contacts(folder: Path) -> tuple[Known, ...]:
-    """They are only hints, so a damaged file counts as empty."""
+    """The saved contacts. They are only hints, so a damaged file counts as empty."""
     try:
         return messages.decode((folder / _CONTACTS).read_bytes(), _Contacts, "Contacts").members
     except (FileNotFoundError, BadDataError, NewerFormatError):

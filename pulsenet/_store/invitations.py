@@ -1,4 +1,4 @@
-"""Who has been invited, which the trainer knows, and who is revoked, which every node must."""
+"""The names that the trainer has invited, and the revocations that every node keeps."""
 
 import logging
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def invited_names(data_dir: Path) -> set[str]:
 
 
 class Revocations:
-    """A set that only grows. It counts in memory at once, whether or not the disk takes it."""
+    """A grow-only set of revocations. Each counts at once, even if it cannot be saved."""
 
     def __init__(self, data_dir: Path, channel: bytes) -> None:
         self._folder, self._channel = data_dir / "revocations", channel
@@ -57,7 +57,7 @@ class Revocations:
         return self._generations.get(name, -1) + 1
 
     def add(self, statements: Iterable[bytes]) -> list[str]:
-        """Give the names for which they are news, to `save`."""
+        """Add signed revocations, and return the names that had news, for `save`."""
         news = {}
         for revocation, encoded in [(verify_revocation(self._channel, s), s) for s in statements]:
             if revocation.generation >= self.next_generation(revocation.name):

@@ -16,7 +16,7 @@ _SUFFIX = ".signed"
 
 
 class Merges:
-    """Safe to use from any thread. A statement is written first, and counts once its blob is in."""
+    """A thread-safe folder of merges. A statement is written first, and counts with its blob."""
 
     def __init__(self, folder: Path, channel: bytes, on_loss: Callable[[Path], None]) -> None:
         self.blobs = Blobs(folder, on_loss)  # Filed under their bases.

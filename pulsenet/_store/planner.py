@@ -1,4 +1,4 @@
-"""The cheapest way, in bytes to download, from what is at hand to the newest version in reach.
+"""Plan the cheapest route, in bytes to download, to the newest version in reach.
 
 Following the head, catching up, joining, seeding and repairing are all the same question.
 """
@@ -57,6 +57,8 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class Supply:
+    """What a route can draw on: this node, its neighbours and a seed."""
+
     own: Holdings
     neighbours: Sequence[Holdings] = ()
     coming: Set[Part] = frozenset()  # What neighbours are downloading, and pass on as they go.
@@ -75,7 +77,7 @@ class Supply:
         return {start for start in found if start not in self.failed}
 
     def cost(self, part: Part, size: int) -> int | None:
-        """None if it is not to be had."""
+        """The bytes to download for a part, or None if nobody offers it."""
         if part in self.failed:
             return None
         if self.own.has(part):
@@ -96,7 +98,7 @@ class Supply:
                 yield base, part, cost
 
     def _is_worth_trying(self, span: Span) -> bool:
-        """The trainer may replace the patch from a base faster than a slow link can fetch it."""
+        """Whether a merged patch has tries left. The trainer may replace one in mid-download."""
         tries = sum(isinstance(each, Part) and each.base == span.base for each in self.failed)
         return span.base < span.version and tries < _MERGED_TRIES
 
@@ -104,7 +106,7 @@ class Supply:
 def plan(
     records: Records, lowest: int, highest: int, supply: Supply, share: float = 1
 ) -> Route | None:
-    """Reach the newest version that can be reached, from `lowest` to `highest`.
+    """The cheapest route to the newest reachable version from `lowest` to `highest`.
 
     No more records are read than must be. `share` is the part of the weights that is still wanted.
     """

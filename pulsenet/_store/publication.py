@@ -56,9 +56,10 @@ def publish(
     on_progress: OnProgress,
     recovery: int | None = None,
 ) -> Signed:
-    """`recovery` is the version to take in place of the next, as the start of a new history.
+    """Store an offer as the next version, sign its record, and switch to it.
 
-    Raises `BadDataError` if the base proves damaged. Nothing is signed then.
+    `recovery` is the version to take in place of the next, as the start of a new history. Raises
+    `BadDataError`, with nothing signed, if the base proves damaged.
     """
     store, chain, base = replica.store, replica.store.chain, replica.current
     parent, layout = None if recovery else chain.head, offer.source.layout

@@ -22,7 +22,7 @@ class RecordFiles:
             files.sync(self._group(group))
 
     def versions(self, newest: int = 2**62) -> Iterator[int]:
-        """Of the files that there are, from `newest` down."""
+        """The versions that have a file, from `newest` down."""
         for group in _numbers(self._folder):
             if group * _PER_FOLDER <= newest:
                 found = _numbers(self._group(group))

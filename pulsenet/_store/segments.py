@@ -38,11 +38,11 @@ class Segments:
             return {bytes.fromhex(each.name) for each in entries if _NAME.fullmatch(each.name)}
 
     def stamp(self) -> tuple[int, int]:
-        """Changes when a segment comes or goes."""
+        """A value that changes when a segment comes or goes."""
         return self._edits, self._folder.stat().st_ctime_ns
 
     def size(self) -> int:
-        """Asked at each step, and there may be 100,000 files, so the answer is kept."""
+        """The disk use, cached because each step asks and there may be 100,000 files."""
         if self._measured[0] != (edits := self._edits):
             self._measured = edits, files.disk_use(self._folder)
         return self._measured[1]
@@ -59,7 +59,7 @@ class Segments:
         return self._read(segment_hash, scratch)
 
     def put(self, segment_hash: bytes, size: int, payload: bytes) -> None:
-        """Not durable until `sync`: one wait for many files is far cheaper."""
+        """Write a segment, durable only after `sync`: one wait for many files is far cheaper."""
         files.write_file(self._path(segment_hash), _SIZE.pack(size) + payload, durable=False)
         self._edits += 1
 

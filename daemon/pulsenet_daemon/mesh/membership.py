@@ -83,4 +83,4 @@ class Membership:
         while True:
             before, told = told, self.revocations.signed
             news = [] if told is before else [s for n, s in told.items() if before.get(n) != s]
-            yield list(map(wire.Revocations, batches(news, wire.ENTRIES_PER_MESSAGE)))
+            yield list(map(wire.RevocationList, batches(news, wire.ENTRIES_PER_MESSAGE)))

@@ -1,4 +1,4 @@
-"""How many of its waiting changes each segment sends, and how many fit in a patch."""
+"""Share a budget among segments, and search for the number of changes that fits a patch."""
 
 import math
 from collections.abc import Callable
@@ -11,11 +11,11 @@ Counts = NDArray[np.int64]
 
 _SWEPT_SHARE = 0.1
 _AIM, _FULL_ENOUGH = 0.96, 0.9  # Of the bytes allowed.
-_GUESSES = 6  # After which halving takes over, as it is sure to end.
+_GUESSES = 6  # After these, bisection takes over, as it is sure to end.
 
 
 class Shares(NamedTuple):
-    """Every change above grade `cut` is sent. The arrays have a count for each segment."""
+    """The quotas of all segments. Every change above grade `cut` is sent as well."""
 
     cut: int
     tied: Counts  # Of that grade, which does not fit whole.
@@ -40,8 +40,8 @@ def share_out(grades: NDArray[np.uint32], count: int, first: int) -> Shares:
 def most_that_fit(size_of: Callable[[int], int], limit: int, too_many: int, cost: float) -> int:
     """A number of changes whose patch nearly fills `limit` bytes, or 0 if not even one fits.
 
-    `cost` is a guess at one change's bytes.
-    Each call of `size_of` is a pass over the model, so it aims along the last two.
+    Each call of `size_of` is a pass over the model, so this uses the secant method. `cost` is a
+    guess at one change's bytes.
     """
     fits, count, last, tries = 0, min(max(int(_AIM * limit / cost), 1), too_many - 1), (0, 0), 0
     while too_many - fits > 1:

@@ -1,4 +1,4 @@
-"""The changes to one segment of floats: how much each matters, and the undoing of those that wait.
+"""The residual of one segment of floats: grade its changes, and hold back those that must wait.
 
 A weight is only ever its old bits or its new ones. Floats are used to choose, and never to add.
 """
@@ -40,7 +40,7 @@ class HeldBack(NamedTuple):
 
 
 class Residual:
-    """A change to or from a NaN or an infinity has no size, and never waits."""
+    """One segment's unsent changes. A change to or from NaN or infinity is never held back."""
 
     def __init__(self, old: memoryview, new: memoryview, dtype: str, threshold: float) -> None:
         self._old, self._new = (np.frombuffer(each, _WORDS[dtype]) for each in (old, new))
@@ -68,7 +68,7 @@ class Residual:
         return counts[1:]
 
     def hold_back(self, quota: Quota | None) -> HeldBack:
-        """Put the old bits back in `new`. Without a ration, only the threshold holds any back."""
+        """Put the old bits back in `new`. Without a quota, only the threshold holds any back."""
         scale, cut, tied, swept, start = quota or Quota(0, 0, 0, 0, 0)
         weights, largest, swept_to = 0, 0.0, None
         for piece, is_changed, is_due, sizes in self._changes(start):
@@ -89,7 +89,7 @@ class Residual:
         return HeldBack(weights, largest, swept_to)
 
     def _changes(self, start: int) -> Iterator[tuple[slice, Mask, Mask, NDArray[np.float64]]]:
-        """From `start` round to it again: which weights changed, which are due, and by how much."""
+        """Which weights changed, which are due, and by how much, in a circle from `start`."""
         end = len(self._new)
         for piece in (*_pieces(start, end), *_pieces(0, min(start, end))):
             old, new = self._old[piece], self._new[piece]

@@ -1,7 +1,7 @@
 """Budget mode: choose which of a checkpoint's changes to send, ahead of the ordinary diff.
 
-What is held back still differs from the published state at the next step. So the residual needs no
-memory of its own, and cannot drift. `docs/guide/budget.md` has the rules.
+This is error feedback: what is held back still differs from the published state at the next step.
+So the residual needs no memory of its own, and cannot drift. See `docs/guide/budget.md`.
 """
 
 from collections import Counter, defaultdict
@@ -40,7 +40,7 @@ _LIKELY_BYTES_PER_CHANGE = 3
 class ResidualSummary(NamedTuple):
     weights: int = 0
     largest: float = 0.0
-    sweep: int = 0  # A segment's number times `SEGMENT_BYTES`, plus a weight's place in it.
+    sweep: int = 0  # A segment's number times `SEGMENT_BYTES`, plus a weight's index in it.
 
     @classmethod
     def of(cls, record: Record) -> "ResidualSummary":
@@ -64,7 +64,7 @@ class Before(NamedTuple):
 
 
 class _OverflowError(Exception):
-    """The patch has passed its limit, so there is no use in finishing it."""
+    """The patch has passed its limit, so it is not finished."""
 
 
 def write_within(
@@ -75,7 +75,7 @@ def write_within(
     draft: Draft,
     on_progress: OnProgress,
 ) -> tuple[Difference, ResidualSummary]:
-    """As `write_patch`. The size is that of the very patch that is sent, and no estimate."""
+    """As `write_patch`, within a budget. The size limit holds for the real patch."""
     diff = partial(write_patch, before.manifest, before.read_checked, draft=draft)
     if not budget.limits(before.version + 1):
         return diff(source, path, on_progress), ResidualSummary()
@@ -161,7 +161,7 @@ class _Selection:
         return int(self._grades.sum(dtype=np.int64))
 
     def choose(self, count: int | None) -> None:
-        """Later reads have `count` of the waiting changes, or all."""
+        """Make later reads include `count` of the waiting changes, or all of them."""
         self._shares = quota.share_out(self._grades, count, self._first) if count else None
         self._takes_all = count is None and not self._budget.threshold
         self._held = {}
@@ -170,12 +170,12 @@ class _Selection:
         segment_hash = self._source.read_hashed(segment, buffer)
         if self._takes_all or not (changes := self._residual_of(segment, buffer, segment_hash)):
             return segment_hash
-        number, quota = segment.number, None
+        number, allowed = segment.number, None
         if shares := self._shares:
             counts = int(shares.tied[number]), int(shares.swept[number])
             start = self._start if number == self._first else 0
-            quota = Quota(self._scales[number], shares.cut, *counts, start)
-        self._held[number] = changes.hold_back(quota)
+            allowed = Quota(self._scales[number], shares.cut, *counts, start)
+        self._held[number] = changes.hold_back(allowed)
         if changes.has_nonfinite:
             self.nonfinite.add(number)
         return digest(buffer)
@@ -185,15 +185,15 @@ class _Selection:
 
     @property
     def residual(self) -> ResidualSummary:
-        """Once every segment is read."""
+        """What was held back. It is valid once every segment is read."""
         if not (weights := sum(held.weights for held in self._held.values())):
             return ResidualSummary()
         largest, sweep = max(held.largest for held in self._held.values()), self._before.sweep
         if self._shares:
             swept = np.flatnonzero(np.roll(self._shares.swept, -self._first))
             last = (self._first + int(swept[-1])) % len(self.layout.segments)
-            place = self._held[last].swept_to or limits.SEGMENT_BYTES
-            sweep = last * limits.SEGMENT_BYTES + place
+            index = self._held[last].swept_to or limits.SEGMENT_BYTES
+            sweep = last * limits.SEGMENT_BYTES + index
         return ResidualSummary(weights, largest, sweep)
 
     @cached_property

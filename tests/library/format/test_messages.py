@@ -76,7 +76,7 @@ WIRE = [
     ),
     (wire.Beat(b"h", 3), {"type": "pulse", "heartbeat": b"h", "age": 3}),
     (wire.Contacts((CONTACT,)), {"type": "contacts", "contacts": CONTACTS}),
-    (wire.Revocations((b"r",)), {"type": "revocations", "signed": [b"r"]}),
+    (wire.RevocationList((b"r",)), {"type": "revocations", "signed": [b"r"]}),
     (wire.GetMerge(1), {"type": "getmerge", "base": 1}),
     (
         wire.GetUnsent(PATCH, ROOT, 8, b"\5"),
@@ -264,7 +264,7 @@ def test_the_fullest_messages_fit_in_what_a_neighbour_will_read():
     for message in (
         wire.Roster((member,) * wire.ENTRIES_PER_MESSAGE),
         wire.Have(part, (last,) * wire.PIECES_PER_MESSAGE),
-        wire.Revocations((bytes(limits.STATEMENT_BYTES),) * wire.ENTRIES_PER_MESSAGE),
+        wire.RevocationList((bytes(limits.STATEMENT_BYTES),) * wire.ENTRIES_PER_MESSAGE),
     ):
         assert len(messages.encode(message)) <= limits.MESSAGE_BYTES
     unsent = wire.GetUnsent(part, ROOT, last, bytes(wire.PIECES_PER_MESSAGE // 8))
