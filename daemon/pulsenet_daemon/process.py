@@ -52,7 +52,7 @@ def run(
     check_name(settings.name)
     for address in settings.peers:
         p2p.check_address(address)
-    advertised = [p2p.place_of(*each) for each in settings.advertised]
+    advertised = [p2p.endpoint_of(*each) for each in settings.advertised]
     with explained(), ExitStack() as stack:
         home.check_free(data, "data")
         home.check_weights_folder(weights, data)

@@ -1,4 +1,4 @@
-"""The members that this node could dial. It tells neighbours only of those that it has met."""
+"""The address book: members that this node could dial. It passes on only those it has met."""
 
 import logging
 import math
@@ -21,14 +21,14 @@ log = logging.getLogger("pulsenet.network")
 
 _MOST_ENTRIES = 1024
 _MOST_ADDRESSES = 8
-_VOUCH_SECONDS = 600  # After its last link, so that word of a dead host dies too.
+_SHARE_SECONDS = 600  # After the last link, so that a dead host's address is forgotten.
 _CLOSEST_TOLD = 4
 _SAVE_SECONDS = 1
 _RETELL_SECONDS = 60  # To a neighbour that has links enough.
 
 
 @dataclass(eq=False)
-class Entry:
+class AddressEntry:
     contact: Contact
     given: tuple[str, ...] = ()  # By the ticket or with --peer. They are not passed on.
     reached: str | None = None  # The address that last worked.
@@ -54,8 +54,8 @@ class Entry:
         known = self.reached, *self.given, *self.contact.addresses
         return list(dict.fromkeys(filter(None, known)))
 
-    def promise(self) -> int:
-        """How likely it is to take a dial from anywhere."""
+    def reachability(self) -> int:
+        """A score of how likely it is to take a dial from anywhere."""
         return (self.contact.role == "relay") + any(map(is_public, self.addresses))
 
 
@@ -64,31 +64,31 @@ class AddressBook:
         self._data_dir, self._neighbours, self._changes = data_dir, neighbours, changes
         self._saved = home.read_contacts(data_dir)
         self._entries = {
-            each.contact.id: Entry(each.contact, reached=each.reached, is_remembered=True)
+            each.contact.id: AddressEntry(each.contact, reached=each.reached, is_remembered=True)
             for each in self._saved[:_MOST_ENTRIES]
         }
         self._meetings = 0
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[AddressEntry]:
         return iter(list(self._entries.values()))
 
     @property
     def remembered(self) -> tuple[home.Known, ...]:
         return tuple(home.Known(each.contact, each.reached) for each in self if each.is_remembered)
 
-    def get(self, peer_id: str) -> Entry | None:
+    def get(self, peer_id: str) -> AddressEntry | None:
         return self._entries.get(peer_id)
 
     def give(self, ticket: Sequence[str], peers: Sequence[str]) -> None:
         for address in *ticket, *peers:
             peer_id = address.rpartition("/")[2]
             role = "trainer" if ticket and ticket[0].endswith(f"/{peer_id}") else "inference"
-            entry = self._entries.setdefault(peer_id, Entry(Contact(peer_id, role, ())))
+            entry = self._entries.setdefault(peer_id, AddressEntry(Contact(peer_id, role, ())))
             entry.given += (address,)
             entry.is_pinned |= address in peers
 
     def note_link(self, neighbour: Neighbour) -> None:
-        """Call it as a link begins, and as it ends."""
+        """Note that a link has begun or ended."""
         role = "trainer" if neighbour.is_trainer else neighbour.hello.role
         contact = _normalized(Contact(neighbour.id, role, neighbour.hello.addresses))
         entry = self._entry(contact)
@@ -116,13 +116,13 @@ class AddressBook:
     def recommend(
         self, peer_id: str, addresses: Sequence[str], told: Mapping[str, Contact] | None = None
     ) -> tuple[Contact, ...]:
-        """A few that may share a member's site, then a sample of those likeliest to answer."""
-        since = trio.current_time() - _VOUCH_SECONDS
+        """Contacts for a member: a few that may share its site, then the most reachable."""
+        since = trio.current_time() - _SHARE_SECONDS
         met = (
             e for e in self if e.id != peer_id and (e.id in self._neighbours or e.met_at > since)
         )
         untold = [e for e in met if e.contact.addresses and (told or {}).get(e.id) != e.contact]
-        untold.sort(key=lambda entry: (-entry.promise(), random.random()))
+        untold.sort(key=lambda entry: (-entry.reachability(), random.random()))
         closest = sorted(untold, key=lambda entry: -closeness(addresses, entry.contact.addresses))
         chosen = dict.fromkeys(entry.contact for entry in closest[:_CLOSEST_TOLD] + untold)
         return tuple(chosen)[:CONTACTS_PER_MESSAGE]
@@ -145,7 +145,7 @@ class AddressBook:
                 all_told_at = self._meetings
 
     async def keep_saved(self) -> None:
-        """A task of its own, so that a busy disk delays nothing else."""
+        """Save the book as it changes, in a task of its own so that a busy disk delays nothing."""
         while True:
             await trio.sleep(_SAVE_SECONDS)
             await self._save()
@@ -158,12 +158,12 @@ class AddressBook:
             except OSError as error:
                 log.warning("Cannot store the members' addresses: %s", error)
 
-    def _entry(self, contact: Contact) -> Entry:
+    def _entry(self, contact: Contact) -> AddressEntry:
         if contact.id not in self._entries and len(self._entries) >= _MOST_ENTRIES:
             spare = [e for e in self if not (e.given or e.is_trainer or e.id in self._neighbours)]
             worst = max(spare or list(self), key=lambda entry: (entry.failures, -entry.met_at))
             del self._entries[worst.id]
-        return self._entries.setdefault(contact.id, Entry(contact))
+        return self._entries.setdefault(contact.id, AddressEntry(contact))
 
 
 def _normalized(contact: Contact) -> Contact:

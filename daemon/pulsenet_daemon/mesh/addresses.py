@@ -16,13 +16,13 @@ def is_loopback(address: str) -> bool:
 
 
 def is_public(address: str) -> bool:
-    """A name counts, since somebody chose to advertise it."""
+    """Whether an address is public. A DNS name counts, since somebody chose to advertise it."""
     ip = _ip(address)
     return ip.is_global if ip else not is_loopback(address)
 
 
 def for_others(addresses: Sequence[str]) -> tuple[str, ...]:
-    """Loopback leads to another host from elsewhere, so it is kept only if there is no other."""
+    """The addresses to tell other hosts: loopback only if there is no other."""
     return tuple(each for each in addresses if not is_loopback(each)) or tuple(addresses)
 
 

@@ -1,6 +1,6 @@
-"""Both ends prove membership before anything else. The dialer goes first.
+"""Admission: both ends of a link prove membership before anything else.
 
-So a stranger who connects learns nothing but that it was refused.
+The dialer goes first, so a stranger who connects learns only that it was refused.
 """
 
 import time
@@ -19,7 +19,7 @@ from pulsenet_daemon.p2p.transport import LinkError, Stream
 
 
 class RefusedError(LinkError):
-    """The other end answered, and said why not."""
+    """The other end refused the link, and said why."""
 
 
 class Admission:
@@ -64,7 +64,7 @@ class Admission:
         greeting: Hello | Refusal = messages.decode_any(encoded, Hello | Refusal, "The greeting")
         if isinstance(greeting, Hello):
             return greeting
-        if dialled:  # Otherwise anybody could be speaking.
+        if dialled:  # An incoming refusal could be from anybody.
             self._book.hear(each for each in greeting.contacts if not self._book.get(each.id))
             await self._learn(greeting.revocation)
         raise RefusedError(f"it refused this node: {greeting.reason}")

@@ -36,18 +36,24 @@ def seeks_any(links: Sequence[LinkFacts]) -> bool:
 
 
 def seeks_close(links: Sequence[LinkFacts]) -> bool:
-    """A site's hosts must be linked among themselves to share what one of them has fetched."""
+    """Whether it wants more links within its site.
+
+    A site's hosts must be linked among themselves to share what one of them has fetched.
+    """
     return len(links) < CROWD and sum(link.is_close for link in links) < _CLOSE_WANTED
 
 
 def seeks_far(links: Sequence[LinkFacts]) -> bool:
-    """For a site's gateway, which would otherwise need a copy of its own from the trainer."""
+    """Whether a site's gateway wants more far links, to spare the trainer a whole copy."""
     far = sum(not link.is_near for link in links)
     return far < _FAR_WANTED and len(links) < CROWD + _FAR_WANTED
 
 
 def chance_to_leave(link: LinkFacts, others: Sequence[LinkFacts], is_gateway: bool = True) -> float:
-    """For one tick. All decide alone, so each goes only with the share that is too many."""
+    """The probability of leaving a link in one tick.
+
+    For one tick. All decide alone, so each goes only with the share that is too many.
+    """
     ways = [other for other in others if not other.is_child]
     if link.is_near:
         has_like = sum(way.is_near for way in ways) >= _NEAR_WAYS_KEPT

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import trio
 
 from pulsenet_daemon.mesh import degree
-from pulsenet_daemon.mesh.address_book import AddressBook, Entry
+from pulsenet_daemon.mesh.address_book import AddressBook, AddressEntry
 from pulsenet_daemon.mesh.addresses import closeness
 from pulsenet_daemon.mesh.admission import RefusedError
 from pulsenet_daemon.mesh.degree import LinkFacts
@@ -19,7 +19,7 @@ from pulsenet_daemon.tasks import Backoff, Changes
 
 log = logging.getLogger("pulsenet.network")
 
-_STAGGER_SECONDS = 0.25  # Between the addresses of one peer, so that the first usually does.
+_STAGGER_SECONDS = 0.25  # Between one peer's addresses, as in Happy Eyeballs.
 _NEEDED_RETRY_SECONDS = 5
 _PROBE_SECONDS = 10
 _STAY_AWAY_SECONDS = 600  # From a node that it has left. Nor does it leave one twice in that time.
@@ -40,12 +40,12 @@ class Dialer:
         self._own_id = own_id
         self._book, self._neighbours, self._tree = book, neighbours, tree
         self._membership, self._changes = membership, changes
-        self._dialling: set[Entry] = set()
+        self._dialling: set[AddressEntry] = set()
         self._probing = Backoff(first=_PROBE_SECONDS, longest=_PROBE_SECONDS, jitter=0.5)
 
     @property
     def all_failed(self) -> bool:
-        """As far as a node that has just started need wait to hear."""
+        """Whether enough dials have failed that a new node need not wait for more."""
         return self._membership.is_revoked or (
             all(entry.error for entry in self._dialling)
             and all(entry.error for entry in self._others() if entry.given)
@@ -75,7 +75,7 @@ class Dialer:
                 await changed.wait()
 
     def thin_out(self) -> None:
-        """Call it once a tick. It leaves at most one neighbour."""
+        """Leave at most one surplus neighbour. Call it once a tick."""
         now = trio.current_time()
         links = {neighbour: _facts_of(neighbour) for neighbour in self._neighbours}
         for neighbour, link in links.items():
@@ -87,13 +87,13 @@ class Dialer:
                     neighbour.drop()
                     return
 
-    def _others(self) -> list[Entry]:
+    def _others(self) -> list[AddressEntry]:
         return [entry for entry in self._book if entry.id != self._own_id or entry.is_pinned]
 
-    def _is_needed(self, entry: Entry) -> bool:
+    def _is_needed(self, entry: AddressEntry) -> bool:
         return entry.is_pinned or (entry.is_trainer and not self._tree.reaches_trainer)
 
-    def _next(self, transport: Transport) -> Entry | None:
+    def _next(self, transport: Transport) -> AddressEntry | None:
         free = [
             entry
             for entry in self._others()
@@ -109,8 +109,8 @@ class Dialer:
 
         own = transport.addresses
         links = [_facts_of(n, closeness(own, n.hello.addresses) > 0) for n in linked]
-        pending = (entry for entry in self._dialling if entry.id not in self._neighbours)
-        links += [LinkFacts(is_close=closeness(own, entry.addresses) > 0) for entry in pending]
+        dialling = (entry for entry in self._dialling if entry.id not in self._neighbours)
+        links += [LinkFacts(is_close=closeness(own, entry.addresses) > 0) for entry in dialling]
         close = {entry: closeness(own, entry.addresses) for entry in free if not entry.is_trainer}
         if degree.seeks_close(links) and any(close.values()):
             return _likeliest(filter(close.get, close), lambda entry: close[entry])
@@ -128,7 +128,7 @@ class Dialer:
             return random.choice(free)
         return None
 
-    async def _dial(self, transport: Transport, entry: Entry) -> None:
+    async def _dial(self, transport: Transport, entry: AddressEntry) -> None:
         faults: dict[str, LinkError] = {}
         addresses = entry.addresses
 
@@ -152,7 +152,7 @@ class Dialer:
         self._dialling.remove(entry)
         self._changes.notify()
 
-    def _note_failure(self, entry: Entry, faults: list[tuple[str, LinkError]]) -> None:
+    def _note_failure(self, entry: AddressEntry, faults: list[tuple[str, LinkError]]) -> None:
         faults.sort(key=lambda fault: not isinstance(fault[1], RefusedError))  # It says the most.
         shown = faults[:_MOST_ERRORS_SHOWN]
         error = "; ".join(f"{address.partition('/p2p/')[0]}: {why}" for address, why in shown)
@@ -164,8 +164,11 @@ class Dialer:
             self._book.forget(entry.id)
 
 
-def _likeliest(entries: Iterable[Entry], merit: Callable[[Entry], int] = Entry.promise) -> Entry:
-    """The trainer comes last, since everybody could pick it."""
+def _likeliest(
+    entries: Iterable[AddressEntry],
+    merit: Callable[[AddressEntry], int] = AddressEntry.reachability,
+) -> AddressEntry:
+    """The best entry to dial. The trainer comes last, since everybody could pick it."""
     return min(entries, key=lambda e: (e.failures, e.is_trainer, -merit(e), random.random()))
 
 

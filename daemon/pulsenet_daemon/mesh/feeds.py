@@ -20,10 +20,10 @@ T = TypeVar("T")
 
 
 class Topic:
-    """Feeds that the same changes concern. One task asks them all, as most have nothing to say."""
+    """Feeds that follow the same changes. One task polls them all, as most have no news."""
 
     def __init__(self, changes: Changes, pause: Callable[[], float]) -> None:
-        """After speaking it pauses, so that a burst of changes goes as one message."""
+        # A pause after each send turns a burst of changes into one message.
         self._changes, self._pause = changes, pause
         self._idle: dict[trio.Event, Sequence[Feed]] = {}
         self._due: dict[trio.Event, list[News] | Exception] = {}
@@ -64,7 +64,7 @@ class Topic:
 
 
 def on_change(make: Callable[[], News], told: News | None = None) -> Feed:
-    """`told` is what a neighbour takes for granted until it hears otherwise."""
+    """A feed of a value's changes. `told` is what the neighbour assumes at first."""
     while True:
         before, told = told, make()
         yield [] if told == before else [told]

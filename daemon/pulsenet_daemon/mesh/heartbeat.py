@@ -30,7 +30,7 @@ class Heartbeats:
 
     @property
     def trainer(self) -> str | None:
-        """None while it is too early to say."""
+        """The trainer's state, or None while it is too early to say."""
         if self._newest.is_last:
             return "stopped"
         if self._silence > LOST_SECONDS:
@@ -39,28 +39,31 @@ class Heartbeats:
 
     @property
     def has_rival(self) -> bool:
-        """On a trainer: another with its key has lately answered one of its beats with a later."""
+        """Whether another trainer with this one's key has lately sent a later heartbeat."""
         return trio.current_time() < self._rival_at + LOST_SECONDS and not self._newest.is_last
 
     def begin(self) -> None:
-        """There is no clock until the node runs."""
+        """Start timing. Trio's clock exists only once the node runs."""
         self._began = trio.current_time()
 
     def beat(self, secret: bytes, is_last: bool = False) -> None:
-        """Call it at every tick. The clock only saves it from starting below an earlier run."""
+        """Sign a heartbeat if one is due. Call it at every tick.
+
+        Call it at every tick. The clock only saves it from starting below an earlier run.
+        """
         if is_last or trio.current_time() >= self._own_at + BEAT_SECONDS:
             number = max(time.time_ns() // 1_000_000, self._newest.number + 1)
             heartbeat = Heartbeat(number, is_last)
             self._take(heartbeat, sign_heartbeat(secret, heartbeat), 0)
             self._own_at = trio.current_time()
 
-    def hear(self, heartbeats: wire.Beat) -> None:
-        if heartbeats.heartbeat == self._signed:
+    def hear(self, beat: wire.Beat) -> None:
+        if beat.heartbeat == self._signed:
             return
         with suppress(NewerFormatError):
-            heartbeat = verify_heartbeat(self._channel, heartbeats.heartbeat)
+            heartbeat = verify_heartbeat(self._channel, beat.heartbeat)
             if heartbeat.number > self._newest.number:
-                self._take(heartbeat, heartbeats.heartbeat, heartbeats.age)
+                self._take(heartbeat, beat.heartbeat, beat.age)
                 if self._made_at > self._began + _ROUNDING_SECONDS:  # Not a dead predecessor's.
                     self._rival_at = self._made_at
 

@@ -26,7 +26,7 @@ from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL, Link, LinkError, Strea
 
 log = logging.getLogger("pulsenet.network")
 
-LATELY_SECONDS = 30  # How long a lost peer still counts in the fleet, and a liar is kept out.
+LATELY_SECONDS = 30  # How long a lost peer still counts in the fleet, and an offender is banned.
 PATIENCE_SECONDS = 10  # For the next byte of a reply.
 ANSWER_SECONDS = 2  # After which a neighbour seems frozen.
 PROBE_SECONDS = 1
@@ -58,7 +58,7 @@ class Neighbour:
         self.last_seen = time.time()
         self.conflict: str | None = None  # Why its head cannot be followed.
         self.is_forked = False
-        self.seems_frozen = False  # It has left a question unanswered, and said nothing since.
+        self.seems_frozen = False  # It has left a request unanswered, and said nothing since.
         self.offence: str | None = None
         self.scope = trio.CancelScope()  # Around all use of the link.
         self._pieces: dict[Part, tuple[int, float]] = {}  # With when they last grew. Oldest first.
@@ -87,7 +87,7 @@ class Neighbour:
         return trio.current_time() < self._pieces[part][1] + _COMING_SECONDS
 
     def pieces(self, part: Part) -> int | None:
-        """A bitset, or None if it has never said that it is downloading the part."""
+        """Its bitset of a part's pieces, or None if it never said that it is downloading it."""
         return self._pieces[part][0] if part in self._pieces else None
 
     def note_pieces(self, have: Have) -> None:
@@ -106,19 +106,19 @@ class Neighbour:
         self.scope.cancel()
 
     async def answers(self) -> bool:
-        """Ask for what nobody has, to see whether it is frozen."""
+        """Whether it answers a probe, which is a request for what nobody has."""
         self.seems_frozen = await self.ask_briefly(GetMerge(_NO_VERSION)) is None
         return not self.seems_frozen
 
     async def ask_briefly(self, request: GetMerge) -> bytes | None:
-        """A merged patch only saves bytes, so it is not worth a long wait."""
+        """Ask for a merge with a short timeout, since a merged patch only saves bytes."""
         with trio.move_on_after(ANSWER_SECONDS), suppress(LinkError):
             return await self.ask(request, limits.STATEMENT_BYTES)
         self.seems_frozen = True
         return None
 
     async def ask(self, request: Request, limit: int) -> bytes:
-        """For a small reply, on a stream with no pieces on order. It is used again."""
+        """Send a request with a small reply, on a reusable stream apart from the pipelines."""
         idle = self._idle_streams
         stream = idle.pop() if idle else await self.link.open(FETCH_PROTOCOL)
         try:
@@ -137,7 +137,7 @@ class Neighbours:
         self._offenders: dict[str, tuple[float, str]] = {}  # Oldest first.
 
     def __iter__(self) -> Iterator[Neighbour]:
-        """Those that are linked, and have said where they are."""
+        """The neighbours that are linked and have sent a report."""
         return iter([each for each in self._linked.values() if each.is_linked and each.report])
 
     def __contains__(self, peer_id: str) -> bool:

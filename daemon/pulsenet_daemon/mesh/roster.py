@@ -1,4 +1,4 @@
-"""Every member's position, neighbour or not.
+"""The roster: the position of every member, neighbour or not.
 
 Each link of the tree carries the changes among the members on one side of it: always towards the
 root, and away from the root only while somebody there is asking. So a change costs one small
@@ -37,13 +37,8 @@ class Fleet:
         membership: Membership,
         changes: Changes,
     ) -> None:
-        self._own, self._neighbours, self._tree, self._membership = (
-            own,
-            neighbours,
-            tree,
-            membership,
-        )
-        self._book = book
+        self._own, self._neighbours, self._tree = own, neighbours, tree
+        self._book, self._membership = book, membership
         self.changes = changes.branch()
         self._lost: dict[str, tuple[float, PeerStatus]] = {}  # Oldest first.
         self._watched_until = -math.inf
@@ -54,7 +49,7 @@ class Fleet:
 
     @property
     def has_gathered(self) -> bool:
-        """A node that has just become the root gives the members that it knows time to show up."""
+        """Whether the roster is complete. A new root first gives known members time to dial."""
         if self._tree.parent or self._tree.seconds_as_root > GATHERING_SECONDS:
             return self.is_known
         here = {self._own().id, *(peer.id for peer in self.statuses())}
@@ -67,7 +62,7 @@ class Fleet:
             self.changes.notify()
 
     def statuses(self) -> list[PeerStatus]:
-        """Of the others. One that has gone is listed a while longer, since it may be restarting."""
+        """The other members. One that has gone stays listed a while, as it may be restarting."""
         if self._membership.fault:  # It is this node that is out of touch.
             return []
         since, now = trio.current_time() - LATELY_SECONDS, time.time()

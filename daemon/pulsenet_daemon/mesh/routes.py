@@ -1,8 +1,8 @@
-"""A spanning tree of the links, which each node finds from its neighbours' ways alone.
+"""A spanning tree of the links, which each node finds by distance-vector routing.
 
 Its root is the trainer, or else the lowest peer id. It crosses as few far links as it can, and
-enters each site through one host. When a root goes, the ways to it grow until they pass the limit
-on hops, and are dropped.
+enters each site through one host. When a root goes, the ways to it count to infinity, which is
+`MOST_HOPS`, and are dropped.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ NEAR_SECONDS = 0.003  # A shorter round trip stays within one site.
 _AILING_HOPS = 8  # What a far link counts as for a host that cannot fetch, so that another does.
 
 
-class Offer(NamedTuple):
+class Advert(NamedTuple):
     id: str
     way: Way
     round_trip: float
@@ -25,18 +25,20 @@ def own_way(own_id: str, is_trainer: bool) -> Way:
 
 
 def choose_way(
-    own_id: str, offers: Iterable[Offer], parent: str | None, is_ailing: bool = False
+    own_id: str, adverts: Iterable[Advert], parent: str | None, is_ailing: bool = False
 ) -> tuple[Way, str | None]:
     """A peer's way and its parent, from the neighbours that are not its children."""
 
     far = _AILING_HOPS if is_ailing else 1
 
-    def through(offer: Offer) -> Way:
-        way, is_near = offer.way, offer.round_trip < NEAR_SECONDS
+    def through(advert: Advert) -> Way:
+        way, is_near = advert.way, advert.round_trip < NEAR_SECONDS
         gateway, far_hops = (way.gateway, way.far_hops) if is_near else (own_id, way.far_hops + far)
         return Way(way.lacks_trainer, way.root, far_hops, gateway, way.hops + 1)
 
-    usable = (offer for offer in offers if offer.way.hops < MOST_HOPS and offer.way.root != own_id)
+    usable = (
+        advert for advert in adverts if advert.way.hops < MOST_HOPS and advert.way.root != own_id
+    )
     best = min(usable, key=lambda o: (through(o), o.id != parent, o.round_trip), default=None)
     alone = own_way(own_id, is_trainer=False)
     return (through(best), best.id) if best and through(best) < alone else (alone, None)

@@ -1,11 +1,11 @@
-"""This node's place in the spanning tree, which carries the roster and wishes, and finds sites."""
+"""This node's position in the spanning tree, which carries the roster and merge requests."""
 
 import trio
 
 from pulsenet._format.wire import TreePosition
 from pulsenet_daemon.mesh.feeds import Feed, on_change
 from pulsenet_daemon.mesh.neighbours import Neighbour, Neighbours
-from pulsenet_daemon.mesh.routes import Offer, choose_way, own_way
+from pulsenet_daemon.mesh.routes import Advert, choose_way, own_way
 from pulsenet_daemon.tasks import Changes
 
 
@@ -17,7 +17,7 @@ class Tree:
         self._neighbours, self._changes = neighbours, changes
         self._way = own_way(own_id, is_trainer)
         self.parent: Neighbour | None = None
-        self.is_ailing = False  # So others should not depend on it to fetch.
+        self.is_ailing = False  # It cannot fetch, so others should not depend on it.
         self._root_since: float | None = None
 
     @property
@@ -55,11 +55,11 @@ class Tree:
     def _choose_parent(self) -> None:
         usable = {n.id: n for n in self._neighbours if not (n.is_child or n.conflict)}
         usable = {key: n for key, n in usable.items() if not n.seems_frozen} or usable
-        offers = (
-            Offer(n.id, n.position.way, n.link.round_trip) for n in usable.values() if n.position
+        adverts = (
+            Advert(n.id, n.position.way, n.link.round_trip) for n in usable.values() if n.position
         )
         former = self.parent.id if self.parent else None
-        way, chosen = choose_way(self._own_id, offers, former, self.is_ailing)
+        way, chosen = choose_way(self._own_id, adverts, former, self.is_ailing)
         parent = usable[chosen] if chosen else None
         if (way, parent) != (self._way, self.parent):
             self._way, self.parent = way, parent

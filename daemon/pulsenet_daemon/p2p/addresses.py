@@ -33,7 +33,7 @@ class Address:
 
 
 def check_address(text: str) -> str:
-    """Give the peer id that an address ends in, or raise `UsageError`."""
+    """The peer id that an address ends in. Raises `UsageError` for a bad address."""
     return parse_address(text).peer_id
 
 
@@ -68,8 +68,8 @@ def own_addresses(host: str, port: int, peer_id: str) -> list[str]:
     return [f"/ip{ip.version}/{ip}/tcp/{port}/p2p/{peer_id}" for ip in ips[:MAX_OWN_ADDRESSES]]
 
 
-def place_of(host: str, port: int) -> str:
-    """An address to advertise, less its peer id."""
+def endpoint_of(host: str, port: int) -> str:
+    """An endpoint to advertise: an address without its peer id."""
     kind = next((kind for kind in ("ip4", "ip6", "dns") if _is_host(kind, host)), None)
     is_bad_ip = kind == "dns" and host.replace(".", "").isdigit()
     if (

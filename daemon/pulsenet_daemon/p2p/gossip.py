@@ -57,7 +57,7 @@ class Router(GossipSub):
         await super().publish(msg_forwarder, pubsub_msg)
 
     def _check_equivocation(self, msg: Message) -> bool:
-        """The inherited check keeps whole messages, and seen ids never get this far."""
+        """Skip the inherited check, which keeps whole messages. Seen ids never get this far."""
         return True
 
     def remove_peer(self, peer_id: ID) -> None:
@@ -122,7 +122,7 @@ class Gossip:
 
     @contextmanager
     def neighbour(self, peer: ID) -> Iterator[None]:
-        """Within this block, run `tell` and `hear` on the link's two gossip streams."""
+        """Register a neighbour. Within the block, run `tell` and `hear` on its gossip streams."""
         queue = self.peer_queues[peer] = RpcQueue(MAX_QUEUED_RPCS, MAX_RPC_BYTES)
         queue.push(RPC(subscriptions=[RPC.SubOpts(subscribe=True, topicid=self._topic)]), True)
         self._router.add_peer(peer, PROTOCOL)
@@ -143,12 +143,11 @@ class Gossip:
                 rpc = RPC.FromString(await read_delimited(pipe, MAX_RPC_BYTES))
             except DecodeError:
                 raise BreachError("the peer sent malformed gossip") from None
-            wishes = [wish.subscribe for wish in rpc.subscriptions if wish.topicid == self._topic]
-            if wishes:
-                await self._set_subscribed(peer, wishes[-1])
+            if ours := [each for each in rpc.subscriptions if each.topicid == self._topic]:
+                await self._set_subscribed(peer, ours[-1].subscribe)
             for message in rpc.publish:
-                await self._take_in(peer, message)
-            await self._obey(peer, rpc.control)
+                await self._receive(peer, message)
+            await self._handle_control(peer, rpc.control)
 
     async def _set_subscribed(self, peer: ID, subscribed: bool) -> None:
         if not subscribed:
@@ -161,26 +160,26 @@ class Gossip:
             if recent := self._router.mcache.window(self._topic):
                 await self._router.emit_ihave(self._topic, recent, peer)
 
-    async def _take_in(self, peer: ID, message: Message) -> None:
+    async def _receive(self, peer: ID, message: Message) -> None:
         await trio.lowlevel.checkpoint()
         message_id = self.get_message_id(message)
         if self.seen_messages.has(message_id) or message.from_id == self._own_id.to_bytes():
             return
         if list(message.topicIDs) != [self._topic]:
             return
-        if not _is_sound(message):
+        if not _is_valid(message):
             raise BreachError("the peer sent forged or oversized gossip")
         self.seen_messages.add(message_id)
         if self._overhear(message.data):
             await self._router.publish(peer, message)
 
-    async def _obey(self, peer: ID, control: ControlMessage) -> None:
+    async def _handle_control(self, peer: ID, control: ControlMessage) -> None:
         router, topic = self._router, self._topic
         for offer in control.ihave:
             if offer.topicID == topic:
                 await router.handle_ihave(offer, peer)
         # The router would copy a message once for each time that it is named.
-        if wanted := dict.fromkeys(each for wish in control.iwant for each in wish.messageIDs):
+        if wanted := dict.fromkeys(each for want in control.iwant for each in want.messageIDs):
             await router.handle_iwant(ControlIWant(messageIDs=wanted), peer)
         if any(graft.topicID == topic for graft in control.graft):
             await router.handle_graft(ControlGraft(topicID=topic), peer)
@@ -190,7 +189,7 @@ class Gossip:
                 await router.handle_prune(prune, peer)
 
 
-def _is_sound(message: Message) -> bool:
+def _is_valid(message: Message) -> bool:
     if len(message.seqno) != SEQUENCE_BYTES or len(message.data) > limits.MESSAGE_BYTES:
         return False
     try:

@@ -43,7 +43,7 @@ async def open_transport(
 ) -> AsyncIterator[Transport]:
     """Run a host on a socket from `listen`. Leaving closes the socket and every connection.
 
-    Any `advertised` places, from `place_of`, are its addresses in place of its own.
+    Any `advertised` endpoints, from `endpoint_of`, replace its own addresses.
     """
     with trio.socket.from_stdlib_socket(listener) as accepting:
         async with trio.open_nursery() as nursery:
@@ -87,7 +87,7 @@ class Host:
 
     @property
     def addresses(self) -> list[str]:
-        chosen = [f"{place}/p2p/{self.peer_id}" for place in self.advertised]
+        chosen = [f"{endpoint}/p2p/{self.peer_id}" for endpoint in self.advertised]
         if not chosen and trio.current_time() > self._listed_at + INTERFACES_SECONDS:
             self._listed = own_addresses(self._ip, self._port, self.peer_id)
             self._listed_at = trio.current_time()
@@ -149,7 +149,7 @@ class Host:
             self._newcomers.remove(stay)
 
     async def _make_link(self, session: Session) -> bool:
-        """Give False if the link that we already have to this peer is the one to keep."""
+        """Admit a session as a link. Return False if the existing link is the one to keep."""
         peer_id = str(session.peer_id)
         admitted = await self._admit(session)
         self._require_room(peer_id)
@@ -186,7 +186,7 @@ class Host:
             raise LinkError("this node has too many links")
 
     async def _has_better_link(self, peer_id: str, dialled: bool) -> bool:
-        """Of crossed dials, both ends keep the lower id's. Otherwise the old link is stale."""
+        """Whether to keep the old link: of crossed dials, both ends keep the lower id's."""
         if not self._is_linked(peer_id):
             return False
         old = self._links[peer_id]

@@ -26,7 +26,7 @@ OPEN_SECONDS = 30
 
 
 class LinkStream(MessageStream):
-    """Closes itself when a call fails or is cancelled, since half a message may have moved."""
+    """A stream that closes if a call fails or is cancelled, as half a message may have moved."""
 
     def __init__(self, muxed: MuxedStream) -> None:
         super().__init__(muxed)

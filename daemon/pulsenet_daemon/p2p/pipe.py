@@ -25,7 +25,7 @@ class Pipe(Protocol):
 
 
 class ByteQueue:
-    """Holds bytes in the pieces that they came in, so that a large read copies them once."""
+    """A queue of bytes in the pieces that they came in, so that a large read copies them once."""
 
     def __init__(self) -> None:
         self._parts: deque[Bytes] = deque()

@@ -21,7 +21,7 @@ UNSENT_BYTES = 128 << 10  # A small message waits behind all that the kernel has
 CONNECT_SECONDS = 8
 LINGER_SECONDS = 1
 PACKET_BYTES = 1400
-MIN_RTT = struct.Struct("=148xI")  # Its place in Linux's `tcp_info`, in microseconds.
+MIN_RTT = struct.Struct("=148xI")  # Its offset in Linux's `tcp_info`. It is in microseconds.
 
 
 def listen(host: str, port: int, option: str = "--listen") -> socket.socket:
@@ -58,7 +58,7 @@ def _explain_bind_failure(error: OSError, host: str, port: int, remedy: str) -> 
 
 
 async def connect(address: Address) -> trio.SocketStream:
-    """Try each IP address of the host in turn, so that a silent one does not hide the rest."""
+    """Connect to each IP address of the host in turn, so a silent one does not hide the rest."""
     try:
         found = await trio.socket.getaddrinfo(
             address.host, address.port, address.family, socket.SOCK_STREAM
@@ -97,7 +97,7 @@ class Wire:
 
     @property
     def round_trip(self) -> float:
-        """The kernel's shortest. A busy host does not lengthen it, but it ends at any proxy."""
+        """The kernel's shortest round trip. It ignores a busy host, but ends at any proxy."""
         with suppress(OSError, struct.error):
             info = self._stream.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, MIN_RTT.size)
             return float(MIN_RTT.unpack(info)[0]) / 1e6 or math.inf
@@ -123,7 +123,7 @@ class Wire:
             raise LinkError(_reason(error)) from None
 
     async def linger(self) -> None:
-        """Let the peer read our last words. Closing with unread bytes would reset it instead."""
+        """Half-close and drain, since closing with unread bytes would reset the last message."""
         with trio.move_on_after(LINGER_SECONDS), suppress(OSError, LinkError):
             self._stream.socket.shutdown(socket.SHUT_WR)
             while True:
@@ -133,7 +133,7 @@ class Wire:
         self._stream.socket.close()
 
     def _wake_at(self, lacking: int) -> None:
-        """On a slow link, waking for each packet of a long message would be most of the work."""
+        """Set the low-water mark, as waking for each packet of a slow link is most of the work."""
         if (size := lacking if lacking > PACKET_BYTES else 1) != self._wakes_at:
             self._wakes_at = size
             with suppress(OSError):

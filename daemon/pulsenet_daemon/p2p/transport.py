@@ -42,7 +42,7 @@ class Link(Protocol):
 
     @property
     def round_trip(self) -> float:
-        """The shortest that has been seen, in seconds."""
+        """The shortest round trip that has been seen, in seconds."""
 
     async def open(self, protocol: str) -> Stream: ...
 

@@ -94,7 +94,7 @@ class MuxedStream:
 
 
 class Muxer:
-    """Run `read`, `write`, `keep_alive` and `measure` together, and `close` when one ends."""
+    """A yamux session. Run `read`, `write`, `keep_alive` and `measure`; `close` when one ends."""
 
     def __init__(self, session: Session) -> None:
         self.closed = False
@@ -126,7 +126,7 @@ class Muxer:
         return stream
 
     def release(self, stream_id: int, reset: bool) -> None:
-        """A stream counts until we close it, since a reset by the peer leaves bytes to read."""
+        """Forget a stream. It counts until then, since a peer's reset leaves bytes to read."""
         if self._streams.pop(stream_id, None) and reset:
             self.send(CREDIT, RST, stream_id, 0)
 
@@ -138,7 +138,7 @@ class Muxer:
             stream.end("the link is closed")
 
     def room_for(self, stream_id: int) -> int:
-        """Streams take turns, so that bulk on one does not hold up the others."""
+        """The bytes that a stream may queue. Streams take turns, so that bulk blocks no other."""
         return max(0, self._turn_bytes - self._queued_bytes[stream_id])
 
     def send(self, kind: int, flags: int, stream_id: int, length: int, body: Bytes = b"") -> None:
@@ -149,7 +149,7 @@ class Muxer:
         self._outbox_filled.unpark_all()
 
     async def answers(self, seconds: float) -> bool:
-        """Ping. Anything that arrives is an answer, since the reply may be behind bulk."""
+        """Whether anything arrives after a ping. The reply itself may be behind bulk."""
         self.send(PING, SYN, 0, 0)
         with trio.move_on_after(seconds) as wait:
             await self._heard.park()

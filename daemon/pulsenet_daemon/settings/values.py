@@ -84,7 +84,7 @@ def parse_advertised(origin: str, text: str) -> tuple[str, int]:
     from pulsenet_daemon import p2p
 
     place = parse_place(origin, text)
-    parser_of(lambda _: p2p.place_of(*place))(origin, text)
+    parser_of(lambda _: p2p.endpoint_of(*place))(origin, text)
     return place
 
 

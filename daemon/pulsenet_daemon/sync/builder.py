@@ -86,14 +86,14 @@ class Builder:
                 log.warning("The seed is passed over: %s", error)
 
     def _seed_version(self) -> int | None:
-        """A folder that is no version exactly is most likely the base, saved in another way."""
+        """The version that the seed holds. If it matches none, it is likely the base, resaved."""
         if not (seed := self._gatherer.seed):
             return None
         same = (each.version for each in self._chain.history() if each.state == seed.manifest.state)
         return next(same, BASE_VERSION)
 
     async def _request_better(self, route: Route) -> bool:
-        """Say whether it has waited for a merged patch."""
+        """Request a merged patch if that beats the route, and return whether it waited for one."""
         copy = self._replica.copy
         base = copy.record.version if copy else await trio.to_thread.run_sync(self._seed_version)
         if not base or base >= route.target.version:

@@ -10,7 +10,7 @@ from pulsenet._store.planner import PACKED_SHARE, Records, Supply
 def worth_carrying(
     held_bytes: Mapping[int, int], target: Record, records: Records, supply: Supply, room: int
 ) -> list[int]:
-    """Newest first. `held_bytes` has the plain size of the segments that are here, by version.
+    """The versions to carry, newest first. `held_bytes` has each one's plain bytes on disk.
 
     Each must save more than its further patches cost, and all patches together, which stay on
     disk until the join ends, must be smaller than the model. New ones must fit in `room`.

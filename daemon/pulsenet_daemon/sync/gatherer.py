@@ -68,7 +68,7 @@ class Gatherer:
         return Supply(self._replica.holdings, [each.holdings for each in neighbours], coming)
 
     async def gather(self, route: Route, missing: Sequence[Segment] | None) -> Recipe:
-        """`missing` are the target's segments that are wanted, or None for all."""
+        """Fetch what a route needs for the `missing` segments of its target, or for all if None."""
         copy, read = self._replica.copy, None
         if copy and route.start.kind is Kind.OWN_COPY:
             start, read = copy.folder.manifest, copy.folder.read
@@ -89,7 +89,7 @@ class Gatherer:
         return await trio.to_thread.run_sync(self._consuming, recipe) if room.is_tight else recipe
 
     def _consuming(self, recipe: Recipe) -> Recipe:
-        """Have each download removed once it is used, unless another segment grows from it too."""
+        """The recipe, removing each download once it is used, unless another segment needs it."""
         hashes = {}
         for segment in recipe.replay.layout.segments:
             if origin := (replay := recipe.replay_of(segment)).origin(segment):
@@ -164,7 +164,10 @@ class Gatherer:
     async def _carry_forward(
         self, route: Route, wanted: Sequence[Segment], room: int
     ) -> dict[int, Replay]:
-        """A step changes nearly every segment, so those of a lost anchor count only by patching."""
+        """Replays that patch the segments of earlier, unfinished downloads up to the target.
+
+        A step changes nearly every segment, so those of a lost anchor count only by patching.
+        """
         store, position, target = self._store, self._replica.position, route.target
         supply = self.supply()
 
@@ -216,7 +219,7 @@ class Gatherer:
     def _not_at_hand(
         self, replay: Replay, wanted: Sequence[Segment], on_progress: OnProgress
     ) -> list[Segment]:
-        """The segments to grow them from, but for those that the seed or the working copy has."""
+        """The origins of the wanted segments, except those in the seed or the working copy."""
         start, copy = replay.start, self._replica.copy
         seeded = self.seed.hashes if self.seed else set()
         origins = [o for o in map(replay.origin, wanted) if o and start.hash_of(o) not in seeded]

@@ -19,7 +19,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
 class Stopwatch:
-    """Every moment counts towards one phase. Any thread may say which."""
+    """The seconds that a version spends in each phase. Any thread may switch the phase."""
 
     def __init__(self, received_before: int) -> None:
         self.received_before = received_before

@@ -11,7 +11,7 @@ from pulsenet._format.wire import MergeRequest
 RECORDS_SAMPLED = 32
 
 _LEAST_COST_IN_PATCHES = 4.5  # A cheaper way is taken as it is.
-_GROWTH = 0.6  # The same weights flip again and again: on real runs, size goes as steps to this.
+_GROWTH = 0.6  # On real runs size grows as steps to this power, as the same weights flip often.
 _PLATEAU = 0.3  # Of the dense size.
 _LEAST_SAVING_BYTES = 16_000
 _WAIT_SECONDS = 10
@@ -24,7 +24,10 @@ class Estimate(NamedTuple):
 
 
 def estimate_merge(base: int, newest: Sequence[Record], cost: float) -> Estimate | None:
-    """`newest` runs back from the target towards `base`. `cost` is that of the best way known."""
+    """The request to make and how long to wait, or None if a merged patch would save little.
+
+    `newest` runs back from the target towards `base`. `cost` is that of the best route known.
+    """
     sizes = [record.patch_bytes for record in newest if record.patch]
     if not sizes or cost < _LEAST_COST_IN_PATCHES * (step := fmean(sizes)):
         return None

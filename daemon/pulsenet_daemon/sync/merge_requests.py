@@ -1,4 +1,4 @@
-"""Merged patches are made on request: a wish goes up the tree, and the patch comes back down it."""
+"""Request merged patches: a request goes up the tree, and the patch comes back down it."""
 
 import logging
 
@@ -36,44 +36,38 @@ class MergeRequester:
         self.refused: set[MergeRequest] = set()  # Only on the trainer.
 
     async def wait_for(self, estimate: Estimate) -> None:
-        """Until a neighbour has the patch, or it is not to be expected."""
+        """Request a merged patch, and wait until a neighbour has it or none is to be expected."""
+
+        request = estimate.request
 
         def is_settled() -> bool:
-            is_vain = not (self._tree.parent and self._tree.reaches_trainer)
-            return (
-                is_vain
-                or estimate.request in self._declined
-                or bool(self._on_offer(estimate.request))
-            )
+            is_cut_off = not (self._tree.parent and self._tree.reaches_trainer)
+            return is_cut_off or request in self._declined or bool(self._on_offer(request))
 
-        self._own.append(estimate.request)
+        self._own.append(request)
         self._changes.notify()
         try:
             for _ in range(_PARENTS_TRIED):
                 self._tree.refresh()
                 with trio.move_on_after(ANSWER_SECONDS):
-                    await self._changes.until(
-                        lambda: is_settled() or self._is_accepted(estimate.request)
-                    )
+                    await self._changes.until(lambda: is_settled() or self._is_accepted(request))
                     break
-                if parent := self._tree.parent:  # It, or somebody beyond it.
+                if parent := self._tree.parent:  # It is frozen, or a node beyond it is.
                     parent.seems_frozen = True
-            with trio.move_on_after(estimate.seconds if self._is_accepted(estimate.request) else 0):
+            with trio.move_on_after(estimate.seconds if self._is_accepted(request) else 0):
                 while True:
                     with trio.move_on_after(PROBE_SECONDS):
                         await self._changes.until(is_settled)
                     if is_settled() or not await self._has_live_parent():
                         break
         finally:
-            self._own.remove(estimate.request)
+            self._own.remove(request)
             self._changes.notify()
 
     def feed(self, neighbour: Neighbour) -> Feed:
         def requests() -> MergeRequests:
             if neighbour is self._tree.parent:
-                unmet = (
-                    request for request in self.unheld(self._own) if not self._on_offer(request)
-                )
+                unmet = (each for each in self.unheld(self._own) if not self._on_offer(each))
                 return MergeRequests(made=tuple(unmet)[:MOST_MERGE_REQUESTS])
             made = neighbour.merge_requests.made
             return MergeRequests(
@@ -84,7 +78,7 @@ class MergeRequester:
         return on_change(requests, MergeRequests())
 
     async def carry(self) -> None:
-        """On a peer: fetch what its children wish for, so that they can have it from here."""
+        """On a peer: fetch the merged patches that its children request, to pass them on."""
         backoff = Backoff(first=1, longest=30)
         while True:
             changed = self._changes.upcoming
@@ -121,16 +115,10 @@ class MergeRequester:
         return self._tree.reaches_trainer
 
     def unheld(self, own: list[MergeRequest]) -> list[MergeRequest]:
-        """Those of these and of its children's that this node has no patch for."""
-        requests = {
-            *own,
-            *(request for child in self._tree.children for request in child.merge_requests.made),
-        }
-        return sorted(
-            request
-            for request in requests
-            if not fulfilment(request, self._replica.holdings.merged)
-        )
+        """The requests, among `own` and the children's, that this node has no patch for."""
+        requests = set(own).union(*(child.merge_requests.made for child in self._tree.children))
+        held = self._replica.holdings.merged
+        return sorted(request for request in requests if not fulfilment(request, held))
 
     def _on_offer(self, request: MergeRequest) -> Span | None:
         awake = (each for each in self._neighbours if not each.seems_frozen)

@@ -22,7 +22,7 @@ from pulsenet_daemon.tasks import Activity, Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
 
-_GLANCE_SECONDS = 0.5  # Between looks at the copy's times, however often news comes.
+_POLL_SECONDS = 0.5  # Between looks at the copy's times, however often news comes.
 
 
 class Reconciler:
@@ -42,7 +42,7 @@ class Reconciler:
         self._stopwatch: Stopwatch | None = None  # It runs on between tries.
         self._lock = trio.StrictFIFOLock()
         self._backoff = Backoff(first=1, longest=30)
-        self._glancing = Backoff(first=_GLANCE_SECONDS, longest=_GLANCE_SECONDS)
+        self._polling = Backoff(first=_POLL_SECONDS, longest=_POLL_SECONDS)
         self._tried: object = None
         self._stalled_since: float | None = None
         self.fault: str | None = None
@@ -62,7 +62,7 @@ class Reconciler:
             await changed.wait()
 
     async def publish(self, prepare: Callable[[], Callable[[OnProgress], Signed]]) -> Signed:
-        """`prepare` gives the blocking work, once the node has caught up."""
+        """Publish a version. `prepare` returns the blocking work, once the node has caught up."""
         async with self._turn():
             try:
                 await self._catch_up()
@@ -75,7 +75,7 @@ class Reconciler:
     async def rebuild(
         self, version: int, hold: Callable[[Folder], None]
     ) -> tuple[Record, Folder] | None:
-        """An older version, in a folder that `hold` must lease before it is collected."""
+        """Build an older version, in a folder that `hold` must lease before it is collected."""
         async with self._turn():
             if rebuilt := await self._builder.exactly(version, self._journal.start()):
                 hold(rebuilt[1])
@@ -120,9 +120,9 @@ class Reconciler:
                     self._changes.notify()
 
     async def _step(self) -> None:
-        """A try may hash the whole model, so one that failed is repeated only slowly."""
-        if not self.fault and self._glancing.is_due:
-            self._glancing.next_pause()
+        """Catch up if needed. A try may hash the whole model, so a failed one backs off."""
+        if not self.fault and self._polling.is_due:
+            self._polling.next_pause()
             await self._inspect()
         if not self.fault and self._is_at_rest():
             return

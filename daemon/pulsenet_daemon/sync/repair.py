@@ -1,6 +1,6 @@
-"""Find damage in the store by a slow scrub, and fetch again the little that it took.
+"""Find damage in the store by a slow scrub, and download small losses again.
 
-What this does not mend, a new anchor makes up for.
+A larger loss is made up for by a new anchor.
 """
 
 import logging
@@ -40,7 +40,7 @@ async def keep_scrubbing(replica: Replica, audit: Callable[[], Awaitable[None]])
 
 
 def _do_some(work: Iterator[int]) -> bool:
-    """Say whether any may be left."""
+    """Do a second's worth of the work, and return whether any may be left."""
     return any(spent >= _SCRUB_BYTES_PER_SECOND for spent in accumulate(work))
 
 

@@ -24,7 +24,7 @@ def invite(node: Node, secret: bytes, request: control.Invite) -> control.Invite
     invitations.note_invited(node.settings.data_dir, name)
     met = [entry for entry in node.book if entry.is_pinned or entry.id in node.neighbours]
     # One that this node dials matters most, since this node may take no dial itself.
-    met.sort(key=lambda entry: (not entry.is_pinned, not entry.reached, -entry.promise()))
+    met.sort(key=lambda entry: (not entry.is_pinned, not entry.reached, -entry.reachability()))
     ticket = Ticket(credential, for_ticket(node.transport.addresses, (e.addresses for e in met)))
     return control.Invited(name, encode_ticket(ticket), expires, ticket.addresses)
 

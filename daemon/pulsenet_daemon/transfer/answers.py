@@ -15,7 +15,7 @@ Named = wire.GetRecords | wire.GetMerge | wire.GetChunkList | wire.GetChunk | wi
 
 
 class Answers:
-    """Its calls block, and are safe in any thread."""
+    """Replies from the local store. The calls block, and are safe in any thread."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica, self._store = replica, replica.store
@@ -28,7 +28,7 @@ class Answers:
             return NOT_HELD
 
     def numbered(self, part: Part, root: bytes, piece: int) -> bytes:
-        """A piece that this node chose, after its number."""
+        """The reply for a piece that this node chose: its number, then its bytes."""
         if part.kind != SEGMENTS:
             found = self.named(wire.GetChunk(part, root, piece))
         elif manifest := self._manifest(part.version, root):

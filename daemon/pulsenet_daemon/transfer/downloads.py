@@ -25,7 +25,7 @@ from pulsenet_daemon.transfer.scheduler import Scheduler
 _BLOBS_AT_ONCE = 8
 
 
-class _Tally:
+class _Progress:
     """Several transfers as one progress bar."""
 
     def __init__(self, total: int, on_progress: OnProgress) -> None:
@@ -48,7 +48,7 @@ class _Tally:
 
 
 class Downloads:
-    """Each call gets what it can. The caller looks in the store for the outcome.
+    """Downloads into the store. Each call gets what it can, and the caller checks the store.
 
     Only the owner of the replica may ask for anything but merged patches.
     """
@@ -76,7 +76,7 @@ class Downloads:
     async def segments(
         self, version: int, manifest: Manifest, wanted: Iterable[Segment], on_progress: OnProgress
     ) -> bool:
-        """Say whether all are in the store now."""
+        """Download segments, and return whether all are in the store now."""
         segments, all_segments = self._store.segments, manifest.layout.segments
         held = await trio.to_thread.run_sync(segments.hashes)
         distinct = {manifest.hash_of(segment): segment for segment in wanted}
@@ -94,8 +94,8 @@ class Downloads:
             have=bits_of(s.number for s in all_segments if manifest.hash_of(s) in held),
         )
         total = sum(segment.size + 1 for segment in distinct.values())
-        with (tally := _Tally(total, on_progress)).counting(transfer, total):
-            await self._scheduler.get(transfer, tally.show)
+        with (progress := _Progress(total, on_progress)).counting(transfer, total):
+            await self._scheduler.get(transfer, progress.show)
         return not transfer.wanted
 
     async def take_stock(self) -> None:
@@ -105,7 +105,7 @@ class Downloads:
             self._changes.notify()
 
     async def _merged(self, part: Part, on_progress: OnProgress, can_wait: bool) -> None:
-        """Few hold it, and there are other ways, so it is given up as soon as they all freeze."""
+        """Download a merged patch. There are other routes, so give up if its holders freeze."""
         done = 0
 
         def note_progress(so_far: int, total: int) -> None:
@@ -132,17 +132,17 @@ class Downloads:
     async def _blobs(self, parts: Sequence[Part], on_progress: OnProgress, can_wait: bool) -> None:
         blobs = await trio.to_thread.run_sync(lambda: [self._store.blob_of(p) for p in parts])
         waiting = iter([(part, blob) for part, blob in zip(parts, blobs, strict=True) if blob])
-        tally = _Tally(sum(blob.size for blob in blobs if blob), on_progress)
+        progress = _Progress(sum(blob.size for blob in blobs if blob), on_progress)
 
         async def work() -> None:
             for part, blob in waiting:
-                await self._blob(part, blob, tally, can_wait)
+                await self._blob(part, blob, progress, can_wait)
 
         async with trio.open_nursery() as nursery:
             for _ in parts[:_BLOBS_AT_ONCE]:
                 nursery.start_soon(work)
 
-    async def _blob(self, part: Part, blob: Blob, tally: _Tally, can_wait: bool) -> None:
+    async def _blob(self, part: Part, blob: Blob, progress: _Progress, can_wait: bool) -> None:
         shelf, number = self._store.shelf(part)
         if not (hashes := await self._chunk_list(part, blob)):
             return
@@ -160,8 +160,8 @@ class Downloads:
             take=file.write_chunk,
             have=(1 << blob.chunks) - 1 & ~bits_of(lacking),
         )
-        with tally.counting(transfer, blob.size):
-            await self._scheduler.get(transfer, tally.show)
+        with progress.counting(transfer, blob.size):
+            await self._scheduler.get(transfer, progress.show)
         if not transfer.wanted:
             await trio.to_thread.run_sync(shelf.add, number, blob, file.path)
 

@@ -20,7 +20,7 @@ class Transfer:
     request: Callable[[int], Request]
     take: Callable[[int, bytes], object]  # Checks and stores a piece, or raises `BadDataError`.
     have: int = 0
-    is_prelude: bool = False  # A chunk list, which all have who have begun the part.
+    is_prelude: bool = False  # A chunk list, which every node that has begun the part has.
 
     asked: defaultdict[Neighbour, int] = field(default_factory=lambda: defaultdict(int))
     refused: defaultdict[Neighbour, int] = field(default_factory=lambda: defaultdict(int))
@@ -36,7 +36,7 @@ class Transfer:
         self.largest = max(self.sizes.values(), default=0)
         self.mean = sum(self.sizes.values()) // max(len(self.sizes), 1)
         self._begun_at = trio.current_time()
-        self.stirred_at = self._begun_at  # When a piece was last asked for, or came.
+        self.active_at = self._begun_at  # When a piece was last asked for, or came.
         self.rate = 0.0  # Bytes a second, up to the last piece.
 
     @property
@@ -57,5 +57,5 @@ class Transfer:
             self.wanted &= ~(1 << piece)
             self.have |= 1 << piece
             self.done_bytes += self.sizes[piece]
-            self.stirred_at = trio.current_time()
-            self.rate = self.done_bytes / max(self.stirred_at - self._begun_at, 1e-6)
+            self.active_at = trio.current_time()
+            self.rate = self.done_bytes / max(self.active_at - self._begun_at, 1e-6)

@@ -1,6 +1,6 @@
-"""A stream of pipelined requests to one neighbour, with as many under way as its link can carry.
+"""A request pipeline to one neighbour, with as many requests in flight as its link can carry.
 
-More would not come sooner, and would tie pieces to it that another could have brought.
+More would arrive no sooner, and would hold pieces that another neighbour could have brought.
 """
 
 import math
@@ -28,7 +28,7 @@ _AVERAGE_SECONDS = 2
 _MEMORY_SECONDS = 60  # After which a slow neighbour gets another chance.
 
 
-class _Ask(NamedTuple):
+class _Request(NamedTuple):
     transfer: Transfer
     piece: int | None  # None if the neighbour is to choose.
     size: int
@@ -36,7 +36,7 @@ class _Ask(NamedTuple):
 
 
 class Meter:
-    """How fast replies come while any is due."""
+    """A moving average of the rate of replies, while any is due."""
 
     def __init__(self) -> None:
         self._bytes = self._seconds = 0.0
@@ -60,7 +60,7 @@ class Pipeline:
     def __init__(self, neighbour: Neighbour, changes: Changes) -> None:
         self.neighbour, self.meter, self.bytes_due = neighbour, Meter(), 0
         self._changes, self._asked = changes, Changes()
-        self._asks: deque[_Ask] = deque()  # Oldest first.
+        self._in_flight: deque[_Request] = deque()  # Oldest first.
         self._unsent: deque[bytes] = deque()
         self._free_since = -math.inf
 
@@ -68,14 +68,16 @@ class Pipeline:
     def has_room(self) -> bool:
         ahead = _TRIPS_AHEAD * self.neighbour.link.round_trip + _SECONDS_AHEAD
         window = min((self.meter.rate or 0) * ahead, _MOST_BYTES)
-        return not self._asks or (self.bytes_due < window and len(self._asks) < _MOST_REQUESTS)
+        return not self._in_flight or (
+            self.bytes_due < window and len(self._in_flight) < _MOST_REQUESTS
+        )
 
     def slowest_reply(self) -> tuple[int, float]:
         """The bytes and seconds of the reply that is due, or of the last if that took longer."""
         now = trio.current_time()
         if self.meter.rate is not None and now > self.meter.last_at + _MEMORY_SECONDS:
             self.meter.last = 0, 0.0
-        due = (self._asks[0].size, now - self._due_since) if self._asks else (0, 0.0)
+        due = (self._in_flight[0].size, now - self._due_since) if self._in_flight else (0, 0.0)
         return max(due, self.meter.last, key=lambda reply: reply[1])
 
     def ask(self, transfer: Transfer, piece: int) -> None:
@@ -100,28 +102,28 @@ class Pipeline:
                         await self._receive(stream)
                 finally:
                     await stream.aclose()
-            except* (BadDataError, BreachError) as lies:
-                self.neighbour.drop(str(lies.exceptions[0]))
+            except* (BadDataError, BreachError) as offences:
+                self.neighbour.drop(str(offences.exceptions[0]))
             except* LinkError:
-                if self._asks:
+                if self._in_flight:
                     self.meter.note(0, trio.current_time() - self._due_since)
             self.give_up()
             await trio.sleep(_REOPEN_SECONDS)
 
     def give_up(self) -> None:
         self._unsent.clear()
-        while self._asks:
+        while self._in_flight:
             self._settle(is_refused=True)
 
     @property
     def _due_since(self) -> float:
-        return max(self._asks[0].time, self._free_since)
+        return max(self._in_flight[0].time, self._free_since)
 
     def _queue(
         self, transfer: Transfer, piece: int | None, size: int, request: messages.Message
     ) -> None:
-        transfer.stirred_at = now = trio.current_time()
-        self._asks.append(_Ask(transfer, piece, size, now))
+        transfer.active_at = now = trio.current_time()
+        self._in_flight.append(_Request(transfer, piece, size, now))
         self._unsent.append(messages.encode(request))
         self.bytes_due += size
         self._asked.notify()
@@ -133,8 +135,8 @@ class Pipeline:
 
     async def _receive(self, stream: Stream) -> None:
         while True:
-            await self._asked.until(lambda: bool(self._asks))
-            transfer, piece, size, _ = self._asks[0]
+            await self._asked.until(lambda: bool(self._in_flight))
+            transfer, piece, size, _ = self._in_flight[0]
             limit = transfer.largest + PIECE_NUMBER_BYTES if piece is None else size
             with trio.move_on_after(
                 _PATIENCE_SECONDS + limit / _LEAST_BYTES_PER_SECOND
@@ -150,7 +152,7 @@ class Pipeline:
             self._settle(is_refused=reply == NOT_HELD)
 
     def _settle(self, is_refused: bool) -> None:
-        transfer, piece, size, _ = self._asks.popleft()
+        transfer, piece, size, _ = self._in_flight.popleft()
         self.bytes_due -= size
         if piece is None:
             transfer.unnamed -= 1

@@ -19,7 +19,7 @@ from pulsenet_daemon.transfer.pipeline import Meter, Pipeline
 
 _MOST_BYTES = 64 << 20  # Under way from all neighbours together.
 _MOST_SHOWN = 16  # Ended downloads stay a while, since their last pieces are still news.
-_GLANCE_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _PIECES_PER_HAVE = 4
 _PAUSES = 0.005, 0.5  # The bounds of the mean, in seconds.
 _UNHELPED_SECONDS = 1  # How long to spare a link when no neighbour is even downloading the part.
@@ -28,8 +28,8 @@ _UNHELPED_SECONDS = 1  # How long to spare a link when no neighbour is even down
 class Scheduler:
     def __init__(self, neighbours: Neighbours, tree: Tree, changes: Changes) -> None:
         self._neighbours, self._tree = neighbours, tree
-        self.changes = changes.branch()  # In what can be asked for.
-        self.news = Changes()  # In what there is to tell.
+        self.changes = changes.branch()  # Changes in what can be requested.
+        self.news = Changes()  # Changes in what there is to announce.
         self._pipelines: dict[Neighbour, dict[bool, Pipeline]] = {}  # By whether they are for bulk.
         self._shown: deque[Transfer] = deque(maxlen=_MOST_SHOWN)
 
@@ -45,7 +45,7 @@ class Scheduler:
                 pipeline.give_up()
 
     async def get(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
-        """Ends when it is whole, or when nobody has the rest and nobody seems about to."""
+        """Download until it is whole, or until nobody has the rest or seems about to."""
         if not transfer.is_prelude:
             ended = (each for each in self._shown if each.is_over)
             if len(self._shown) == _MOST_SHOWN and (oldest := next(ended, None)):
@@ -59,7 +59,7 @@ class Scheduler:
             self.news.notify()
 
     def feed(self, neighbour: Neighbour) -> Feed:
-        """All hear that a download has begun. Of each piece, only those who might ask for it."""
+        """Announce each download to all, and each piece to those who might request it."""
         told: dict[Transfer, int] = {}
         while True:
             told = {each: pieces for each, pieces in told.items() if each in self._shown}
@@ -77,8 +77,10 @@ class Scheduler:
             yield news
 
     def pause(self) -> float:
-        """Before telling a neighbour more. So each piece is news to only a few at first, who get
-        it at full speed and pass it on, and one message names several.
+        """The random pause between announcements to one neighbour, in seconds.
+
+        Each piece is then news to only a few at first, who get it at full speed and pass it on, and
+        one message names several pieces.
         """
         least, most = _PAUSES
         newest = self._shown[-1] if self._shown else None
@@ -100,24 +102,24 @@ class Scheduler:
                 on_progress()
 
             if providers and not was_offered:
-                transfer.stirred_at = trio.current_time()
+                transfer.active_at = trio.current_time()
             was_offered = bool(providers)
-            quiet = trio.current_time() - transfer.stirred_at
+            quiet = trio.current_time() - transfer.active_at
             is_helped = any(each.is_fetching(transfer.part) for each in self._neighbours)
             patience = picker.patience(transfer.largest, transfer.rate)
             if providers:
-                self._ease(
+                self._relax(
                     transfer, providers, quiet / (patience if is_helped else _UNHELPED_SECONDS)
                 )
             elif not transfer.is_awaited and (not is_helped or quiet > patience + PATIENCE_SECONDS):
                 return
-            with trio.move_on_after(_GLANCE_SECONDS):
+            with trio.move_on_after(_POLL_SECONDS):
                 await changed.wait()
 
-    def _ease(self, transfer: Transfer, pipelines: Iterable[Pipeline], patiences: float) -> None:
-        """Give up one thrift after another, the longer that nothing happens."""
+    def _relax(self, transfer: Transfer, pipelines: Iterable[Pipeline], patiences: float) -> None:
+        """As a download stalls, stop sparing the trainer, then far links, then forget the rates."""
         transfer.spares_trainer &= patiences < 1
-        transfer.spares_site &= patiences < 2  # Its gateway must have had time to ease first.
+        transfer.spares_site &= patiences < 2  # The gateway must have had time to relax first.
         if patiences > 3 and not transfer.is_awaited:
             for pipeline in pipelines:  # Stale speeds can have each neighbour defer to another.
                 pipeline.meter = Meter()
@@ -133,12 +135,10 @@ class Scheduler:
             not (each.is_trainer or each.is_child or (is_gateway and each.is_near))
             for each in neighbours
         )
-        providers = {}
+        providers, is_bulk = {}, transfer.part.is_bulk and not transfer.is_prelude
         for neighbour in neighbours:
             if offer := transfer.offer_of(neighbour):
-                pipeline = self._pipelines[neighbour][
-                    transfer.part.is_bulk and not transfer.is_prelude
-                ]
+                pipeline = self._pipelines[neighbour][is_bulk]
                 is_spared = neighbour.is_trainer and has_other_ways and transfer.spares_trainer
                 reply_bytes, reply_seconds = pipeline.slowest_reply()
                 providers[pipeline] = Provider(
@@ -151,15 +151,11 @@ class Scheduler:
                     reply_bytes=reply_bytes,
                     reply_seconds=reply_seconds,
                 )
-        awake = {
-            pipeline: each
-            for pipeline, each in providers.items()
-            if not pipeline.neighbour.seems_frozen
-        }
+        awake = {p: each for p, each in providers.items() if not p.neighbour.seems_frozen}
         return awake or providers
 
     def _is_left_to_gateway(self, neighbour: Neighbour, transfer: Transfer) -> bool:
-        """One host fetches from afar for a whole site."""
+        """Whether to leave a far neighbour to the gateway, which fetches for the whole site."""
         return transfer.spares_site and not (neighbour.is_near or self._tree.is_gateway)
 
     def _ask(self, transfer: Transfer, providers: dict[Pipeline, Provider]) -> None:
@@ -168,9 +164,7 @@ class Scheduler:
             x.bytes_due for each in self._pipelines.values() for x in each.values()
         )
         room += 0 if transfer.part.is_bulk else _MOST_BYTES // 4  # Bulk cannot crowd a patch out.
-        for pipeline in sorted(
-            providers, key=lambda pipeline: (pipeline.bytes_due, -(pipeline.meter.rate or 0))
-        ):
+        for pipeline in sorted(providers, key=lambda p: (p.bytes_due, -(p.meter.rate or 0))):
             if not pipeline.has_room:
                 continue
             provider = providers[pipeline]

@@ -15,7 +15,7 @@ _YIELDED_SHARE, _RESERVE_SECONDS = 0.5, 15.0
 
 
 class Uplink:
-    """Each method is a `Pace`."""
+    """The shared uplink. Each method is a `Pace`, for one priority of traffic."""
 
     def __init__(self, bytes_per_second: float | None) -> None:
         self._rate = bytes_per_second
@@ -39,7 +39,7 @@ class Uplink:
         return await self.share(min(left, _LEAST_SLICE_BYTES) if is_hurried else left)
 
     async def share(self, left: int) -> int:
-        """Senders take slices in turn, so each gets an equal share."""
+        """Wait for a turn, and return the size of a slice. Senders take turns, for equal shares."""
         size = min(left, _SLICE_BYTES)
         if self._rate:
             size = min(size, max(int(self._rate * _SLICE_SECONDS), _LEAST_SLICE_BYTES))

@@ -1,4 +1,4 @@
-"""Answer neighbours' requests in turn, and hand out the pieces that nobody has first."""
+"""Answer neighbours' requests in turn, and super-seed: send first the pieces that nobody has."""
 
 import math
 from collections import defaultdict
@@ -33,7 +33,7 @@ class Sent:
         self._parts: dict[tuple[Part, bool], tuple[int, float]] = {}  # Oldest first.
 
     def claim(self, request: wire.GetUnsent, is_near: bool) -> int | None:
-        """The node's own site gets a copy of its own, rather than wait for one from afar."""
+        """Choose a piece not yet sent. The node's own site counts apart, to get its own copy."""
         key, now = (request.part, is_near), trio.current_time()
         sent, when = self._parts.get(key, (0, now))
         sent = sent if now < when + _SENT_SECONDS else 0
@@ -54,7 +54,7 @@ class Uploader:
         self._demand: dict[Neighbour, tuple[int, float]] = {}  # A version, and until when.
 
     async def serve(self, neighbour: Neighbour, stream: Stream, turns: Turns) -> None:
-        """However many streams a neighbour opens, it has one reply of each kind at a time."""
+        """Answer a stream's requests. A neighbour's streams share one turn for each kind."""
         with suppress(LinkError):  # A neighbour closes a stream to take back its requests.
             while True:
                 request = _decoded(await stream.receive(limits.REQUEST_BYTES))
@@ -118,7 +118,7 @@ def _whole_version(request: wire.Request | None) -> int | None:
 
 
 def _decoded(encoded: bytes) -> wire.Request | None:
-    """A request that makes no sense here may be from a later release, so it is only declined."""
+    """The request, or None if it is unknown. It may be from a later release, so is no offence."""
     with suppress(PulsenetError):
         request: wire.Request = messages.decode_any(encoded, wire.Request, "A request")
         return request

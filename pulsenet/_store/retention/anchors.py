@@ -24,7 +24,7 @@ def should_flag(
 
 
 def offered(whole: Set[int], in_demand: Set[int]) -> list[int]:
-    """The newest anchors, after one older that somebody is still downloading.
+    """The anchors to offer: the newest, after one older that somebody is still downloading.
 
     That lets a join end on a link of any speed. One is enough: the next joiner takes its turn.
     """

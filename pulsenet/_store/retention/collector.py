@@ -38,7 +38,7 @@ def collect_garbage(replica: Replica, on_progress: OnProgress) -> None:
 
 
 def make_room(replica: Replica, size: int, dense: int, keeps_patch: bool = False) -> Room:
-    """For `size` more bytes in the store and a next copy of `dense`, at the least sacrifice.
+    """Free `size` bytes in the store, and room for a copy of `dense`, giving up the least.
 
     If nothing would do, nothing is given up. The result says what is left before those bytes.
     With `keeps_patch`, the newest patch stays, which neighbours may be about to ask for.
@@ -61,7 +61,7 @@ def make_room(replica: Replica, size: int, dense: int, keeps_patch: bool = False
 
 
 def require_room(replica: Replica, size: int, dense: int) -> Room:
-    """A disk may take more than it says, so only the limit refuses."""
+    """As `make_room`, but raise if the limit is passed. A disk may take more than it says."""
     room = make_room(replica, size, dense)
     if room.within_limit < size:
         raise room.refusal(size - room.within_limit - replica.store.size_up_to(replica.position))

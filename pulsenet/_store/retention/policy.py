@@ -28,17 +28,17 @@ def default_limit(dense_bytes: int) -> int:
 
 
 def packed_bytes(segments: Iterable[Segment]) -> int:
-    """About the most that they take in the store. Other dtypes may not pack at all."""
+    """About the most that segments take in the store. Only BF16 is sure to shrink."""
     return round(sum(s.size * (_BF16_PACKED if s.dtype == "BF16" else 1) for s in segments))
 
 
 def headroom(dense_bytes: int, patch_bytes: int) -> int:
-    """For the next patches. With less, a new anchor would be given up again at once."""
+    """Room for the next patches. With less, a new anchor would be dropped again at once."""
     return round(max(0.03 * dense_bytes, min(8 * patch_bytes, patch_bytes + 0.2 * dense_bytes)))
 
 
 def choices(version: int, whole: Set[int], in_demand: Set[int], base: Set[int]) -> Iterator[Kept]:
-    """All that is worth keeping beside the copy of a version, and then ever less of it.
+    """What to keep beside the copy of a version: all that is of use, then less and less.
 
     `base` is the anchor that is wanted for good. Patches that lead on from the version always stay.
     """

@@ -46,7 +46,7 @@ class Room(NamedTuple):
 def measure(
     store: Store, copies: Copies, in_use: Path | None, dense: int, limit: int | None
 ) -> Room:
-    """`dense` is the size of the next version."""
+    """The room that is left, if the next version takes `dense` bytes."""
     held, spare = copies.retired(in_use)
     kept = [files.disk_use(path) for path in (in_use, *held) if path]
     to_come = dense if in_use else 2 * dense

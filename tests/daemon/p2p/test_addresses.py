@@ -7,7 +7,7 @@ import trio.testing
 
 from daemon.p2p.nodes import assert_can_talk, assert_gossip_flows, connect, seed_of, until
 from pulsenet._errors import PulsenetError, UsageError
-from pulsenet_daemon.p2p import addresses, check_address, listen, peer_id_of, place_of
+from pulsenet_daemon.p2p import addresses, check_address, endpoint_of, listen, peer_id_of
 from pulsenet_daemon.p2p.transport import LinkError
 
 PEER = "12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"
@@ -99,8 +99,8 @@ async def test_a_node_is_reached_over_ipv6(fleet):
     [("192.0.2.7", "ip4"), ("2001:db8::7", "ip6"), ("gpu-1.example", "dns"), ("1a", "dns")],
 )
 def test_an_advertised_place_is_an_address_that_others_accept(host, kind):
-    assert place_of(host, 65535) == f"/{kind}/{host}/tcp/65535"
-    assert check_address(f"{place_of(host, 1)}/p2p/{PEER}") == PEER
+    assert endpoint_of(host, 65535) == f"/{kind}/{host}/tcp/65535"
+    assert check_address(f"{endpoint_of(host, 1)}/p2p/{PEER}") == PEER
 
 
 @pytest.mark.parametrize(
@@ -110,19 +110,19 @@ def test_an_advertised_place_is_an_address_that_others_accept(host, kind):
 )
 def test_a_host_that_nobody_could_dial_is_not_advertised(host):
     with pytest.raises(UsageError, match=r"Others cannot dial.*--advertise"):
-        place_of(host, 7857)
+        endpoint_of(host, 7857)
 
 
 @pytest.mark.parametrize("port", [0, 65536])
 def test_a_port_that_nobody_could_dial_is_not_advertised(port):
     with pytest.raises(UsageError, match=r"outside 1 to 65535.*--advertise"):
-        place_of("127.0.0.1", port)
+        endpoint_of("127.0.0.1", port)
 
 
-async def test_advertised_places_replace_the_addresses_that_a_node_listens_on(fleet):
-    places = [place_of("localhost", 1), place_of("::1", 2)]
-    node, peer_id = await fleet.start("a", advertised=places), peer_id_of(seed_of("a"))
-    assert node.transport.addresses == [f"{place}/p2p/{peer_id}" for place in places]
+async def test_advertised_endpoints_replace_the_addresses_that_a_node_listens_on(fleet):
+    endpoints = [endpoint_of("localhost", 1), endpoint_of("::1", 2)]
+    node, peer_id = await fleet.start("a", advertised=endpoints), peer_id_of(seed_of("a"))
+    assert node.transport.addresses == [f"{endpoint}/p2p/{peer_id}" for endpoint in endpoints]
 
 
 def test_a_wildcard_gives_the_interfaces_that_others_can_dial_with_loopback_last(monkeypatch):

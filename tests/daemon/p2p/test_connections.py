@@ -73,9 +73,9 @@ async def link_then_freeze(a, b, nursery):
 async def test_a_node_takes_any_number_of_connections_in_its_life_and_forgets_them(fleet):
     hub = await fleet.start("hub")
     for number in range(260):
-        guest = await fleet.start(f"guest {number}")
-        await connect(guest, hub)
-        await fleet.stop(guest)
+        peer = await fleet.start(f"guest {number}")
+        await connect(peer, hub)
+        await fleet.stop(peer)
     await until(lambda: not hub.transport._links)
     gossip = hub.transport._gossip
     assert not (hub.transport._newcomers or gossip.peers or gossip._router.peer_protocol)

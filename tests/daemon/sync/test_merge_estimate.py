@@ -31,7 +31,7 @@ def test_the_trainer_is_not_troubled_for_a_small_saving(situation):
 
 
 @pytest.mark.parametrize("behind", [10, 29, HEAD - 1])
-def test_a_peer_far_behind_wishes_for_a_patch_to_the_head_or_shortly_before(behind):
+def test_a_peer_far_behind_requests_a_patch_to_the_head_or_shortly_before(behind):
     request = hoped(behind).request
     assert request.base == HEAD - behind and HEAD - behind / 3 <= request.least < HEAD
 
@@ -45,9 +45,11 @@ def test_a_greater_saving_is_worth_a_longer_wait():
 
 
 @pytest.mark.parametrize(
-    ("base", "version", "grants"),
+    ("base", "version", "fulfils"),
     [(5, 20, True), (5, 21, True), (5, 19, False), (4, 20, False), (6, 20, False)],
 )
-def test_only_a_patch_from_the_same_base_that_goes_far_enough_grants_a_wish(base, version, grants):
+def test_only_a_patch_from_the_same_base_that_goes_far_enough_fulfils_a_request(
+    base, version, fulfils
+):
     span = Span(base, version, 100)
-    assert fulfilment(MergeRequest(5, 20), [Span(1, 30, 100), span]) == (span if grants else None)
+    assert fulfilment(MergeRequest(5, 20), [Span(1, 30, 100), span]) == (span if fulfils else None)

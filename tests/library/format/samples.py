@@ -15,7 +15,7 @@ from pulsenet._format.merge import Merge
 from pulsenet._format.record import Record, sign_record
 from pulsenet._format.ticket import Ticket
 
-SECRET, OTHER_SECRET, GUEST_SECRET = (bytes([byte]) * 32 for byte in (1, 2, 3))
+SECRET, OTHER_SECRET, MEMBER_SECRET = (bytes([byte]) * 32 for byte in (1, 2, 3))
 CHANNEL = signing.public_key(SECRET)
 
 HEADER = b'{"w":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]}}'
@@ -79,9 +79,9 @@ def revocation(name="guest", generation=0, secret=SECRET):
 
 
 def membership(channel_secret=SECRET, expires=None):
-    body = messages.encode(Invitation(signing.public_key(GUEST_SECRET), "guest", expires))
+    body = messages.encode(Invitation(signing.public_key(MEMBER_SECRET), "guest", expires))
     signed = signing.sign(channel_secret, signing.Domain.INVITATION, body)
-    return Credential(signing.public_key(channel_secret), signed, GUEST_SECRET)
+    return Credential(signing.public_key(channel_secret), signed, MEMBER_SECRET)
 
 
 TICKET = Ticket(membership(), ("/ip4/192.0.2.1/tcp/4001/p2p/trainer",))

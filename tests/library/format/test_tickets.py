@@ -21,7 +21,7 @@ from pulsenet._format.invitation import invite, verify_invitation
 from pulsenet._format.ticket import Ticket, decode_ticket, encode_ticket
 from pulsenet_daemon.mesh.addresses import for_ticket
 
-GUEST, HOST = membership(), invite(SECRET, "host")
+MEMBER, HOST = membership(), invite(SECRET, "host")
 LOCAL, LOCAL6, LAN = "/ip4/127.0.0.1/tcp/1", "/ip6/::1/tcp/1", "/ip4/192.0.2.1/tcp/1"
 
 
@@ -31,7 +31,7 @@ def spelled(body):
 
 
 def test_the_golden_invitation_and_proof_are_written_and_admit():
-    assert (GUEST.invitation, GUEST.prove("alice", "bob")) == (golden.INVITATION, golden.PROOF)
+    assert (MEMBER.invitation, MEMBER.prove("alice", "bob")) == (golden.INVITATION, golden.PROOF)
     assert HOST.check(golden.INVITATION, golden.PROOF, "alice", "bob").name == "guest"
 
 
@@ -47,7 +47,7 @@ def test_a_proof_serves_only_between_its_two_peers_and_in_one_direction(prover, 
     ("member", "fault"),
     [
         (membership(OTHER_SECRET), "invitation is not signed"),
-        (msgspec.structs.replace(GUEST, secret=OTHER_SECRET), "admission is not signed"),
+        (msgspec.structs.replace(MEMBER, secret=OTHER_SECRET), "admission is not signed"),
     ],
     ids=["foreign", "copied"],
 )
@@ -118,7 +118,7 @@ def test_any_typo_or_cut_is_noticed():
         (golden.TICKET * 2, "mistyped"),
         (golden.TICKET * 100, "over the limit"),
         (
-            encode_ticket(Ticket(msgspec.structs.replace(GUEST, channel=bytes(32)), ())),
+            encode_ticket(Ticket(msgspec.structs.replace(MEMBER, channel=bytes(32)), ())),
             "valid invitation",
         ),
     ],

@@ -3,7 +3,7 @@ import pytest
 
 from checkpoints import files_of
 from library.format import golden
-from library.format.samples import CHANNEL, GUEST_SECRET, OTHER_SECRET, SECRET, TICKET, membership
+from library.format.samples import CHANNEL, MEMBER_SECRET, OTHER_SECRET, SECRET, TICKET, membership
 from pulsenet._errors import NewerFormatError, PulsenetError, UsageError
 from pulsenet._format.invitation import invite
 from pulsenet._format.ticket import Ticket
@@ -63,7 +63,7 @@ def test_a_data_folder_keeps_its_role_and_its_channel(tmp_path, stored, start, f
 
 
 @pytest.mark.parametrize(
-    "part", [b"ticket", SECRET, CHANNEL, GUEST_SECRET, b"guest"], ids=lambda part: part[:4].hex()
+    "part", [b"ticket", SECRET, CHANNEL, MEMBER_SECRET, b"guest"], ids=lambda part: part[:4].hex()
 )
 def test_damaged_keys_are_refused(tmp_path, part):
     (tmp_path / "identity").write_bytes(golden.IDENTITY.replace(part, part[:-1] + b"?"))

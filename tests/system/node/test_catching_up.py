@@ -74,39 +74,41 @@ async def test_a_merged_patch_comes_through_members_that_do_not_need_it(cluster,
     assert size_of(replies) < 0.25 * patches
 
 
-async def test_a_wish_that_nobody_answers_is_soon_given_up(cluster, autojump_clock, monkeypatch):
+async def test_a_merge_request_that_nobody_answers_is_soon_given_up(
+    cluster, autojump_clock, monkeypatch
+):
     trainer, _ = await away(cluster, 2, 12)
     cluster.network.cut("trainer", "peer")
     await cluster.expect(parent := await cluster.peer("parent"))
     await cluster.publish(trainer)
     hear = parent._conversations._hear
 
-    async def deaf_to_wishes(neighbour, news):
+    async def deaf_to_merge_requests(neighbour, news):
         await hear(neighbour, None if isinstance(news, wire.MergeRequests) else news)
 
-    monkeypatch.setattr(parent._conversations, "_hear", deaf_to_wishes)
+    monkeypatch.setattr(parent._conversations, "_hear", deaf_to_merge_requests)
     await cluster.expect(await cluster.peer(via=["parent"]), seconds=4.5)
 
 
-async def test_a_wish_goes_round_a_frozen_parent(cluster, autojump_clock, monkeypatch):
+async def test_a_merge_request_goes_round_a_frozen_parent(cluster, autojump_clock, monkeypatch):
     _, patches = await away(cluster, 2, 12)
     cluster.network.cut("trainer", "peer")
     cluster.network.path = lambda *ends: (0.02 if set(ends) == {"other", "peer"} else 0.005, [])
     parent, other = await cluster.peer("parent"), await cluster.peer("other")
     for node in parent, other:
         await cluster.expect(node)
-    hear, wished = parent._conversations._hear, []
+    hear, requested = parent._conversations._hear, []
 
-    async def freeze_at_a_wish(neighbour, news):
+    async def freeze_at_a_merge_request(neighbour, news):
         if isinstance(news, wire.MergeRequests):
-            wished.append(news)
+            requested.append(news)
             await trio.sleep_forever()
         await hear(neighbour, news)
 
-    monkeypatch.setattr(parent._conversations, "_hear", freeze_at_a_wish)
+    monkeypatch.setattr(parent._conversations, "_hear", freeze_at_a_merge_request)
     replies = fetched(cluster, "peer")
     await cluster.expect(await cluster.peer(via=["parent", "other"]), seconds=4)
-    assert wished and size_of(replies) < 0.25 * patches
+    assert requested and size_of(replies) < 0.25 * patches
 
 
 @pytest.mark.parametrize("when", [0.06, 0.1, 0.13], ids=["accepted", "offered", "under way"])
@@ -130,7 +132,7 @@ async def test_a_parent_that_freezes_later_in_a_catch_up_costs_seconds(
     await cluster.expect(peer, seconds=5)
 
 
-async def test_a_wish_that_the_trainer_has_accepted_is_waited_for(
+async def test_a_merge_request_that_the_trainer_has_accepted_is_waited_for(
     cluster, autojump_clock, monkeypatch
 ):
     _, patches = await away(cluster, 2, 12)
@@ -172,7 +174,7 @@ async def test_with_no_trainer_a_peer_takes_the_patches_at_once(cluster, autojum
     await cluster.expect(await cluster.peer(via=["other"]), seconds=3)
 
 
-async def test_a_wish_that_the_trainer_cannot_grant_costs_no_wait(cluster, autojump_clock):
+async def test_a_merge_request_that_the_trainer_cannot_meet_costs_no_wait(cluster, autojump_clock):
     await away(cluster, 6, 12, anchor_every=2)
     await cluster.expect(await cluster.peer(), seconds=3)
 

@@ -38,13 +38,13 @@ async def line(cluster, names):
 async def test_the_swarm_stays_whole_when_the_only_node_that_all_knew_is_gone(
     cluster, autojump_clock
 ):
-    trainer, door = await cluster.trainer(), await cluster.peer("door")
+    trainer, relay = await cluster.trainer(), await cluster.peer("door")
     cluster.network.behind_nat = {"trainer"}
     await cluster.stop(trainer)
     trainer = await cluster.trainer(via=["door"])
     peers = await cluster.peers(8, ticket=Ticket(cluster.ticket.credential, ()), via=["door"])
     await trio.sleep(5)
-    await cluster.stop(door)
+    await cluster.stop(relay)
     await cluster.publish(trainer)
     for peer in peers:
         await cluster.expect(peer)

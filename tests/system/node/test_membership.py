@@ -10,15 +10,15 @@ from pulsenet._format import control, invitation, signing
 from system.node.cluster import ask, invite, wait
 
 
-async def with_guest(cluster, seconds=None):
+async def with_members(cluster, seconds=None):
     trainer, peer = await cluster.trainer(), await cluster.peer()
     ticket = await invite(trainer, "guest", seconds)
-    guests = [await cluster.peer(name, ticket, via=["peer"]) for name in ("one", "two")]
+    members = [await cluster.peer(name, ticket, via=["peer"]) for name in ("one", "two")]
     await cluster.publish(trainer, pause=2)
-    return trainer, peer, guests
+    return trainer, peer, members
 
 
-async def assert_shut_out(cluster, trainer, guests, why):
+async def assert_shut_out(cluster, trainer, members, why):
     await trio.sleep(3)
     heard = []
     cluster.network.tamper = lambda _, to, protocol, message: (
@@ -26,43 +26,43 @@ async def assert_shut_out(cluster, trainer, guests, why):
     )
     await cluster.publish(trainer, pause=20)
     assert set(heard) <= {"admission"}
-    for guest in guests:
-        await cluster.expect(guest, 1)
-        status = guest.status()
+    for member in members:
+        await cluster.expect(member, 1)
+        status = member.status()
         assert (status.state, status.head, why in status.reason) == ("stuck", 1, True)
         assert status.peers == []
         with pytest.raises(WaitTimeoutError, match="cannot see the fleet"):
-            await wait(guest, fleet=1)
+            await wait(member, fleet=1)
 
 
 async def test_a_revoked_ticket_is_shut_out_by_every_member(cluster, autojump_clock, caplog):
     cluster.network.cut("trainer", "two")
-    trainer, _, guests = await with_guest(cluster)
+    trainer, _, members = await with_members(cluster)
     assert await ask(trainer, control.Revoke("guest")) == control.Revoked(["one", "two"])
-    await assert_shut_out(cluster, trainer, guests, "The ticket 'guest' is revoked.")
+    await assert_shut_out(cluster, trainer, members, "The ticket 'guest' is revoked.")
     assert caplog.text.count("ERROR    pulsenet.network") == 2
     assert await wait(trainer, fleet=1, timeout=0) == 2
 
 
 async def test_a_host_that_ignores_its_revocation_gets_nothing_either(cluster, autojump_clock):
-    trainer, _, guests = await with_guest(cluster)
-    for guest in guests:
-        guest.membership.learn = lambda _: trio.sleep(0)
+    trainer, _, members = await with_members(cluster)
+    for member in members:
+        member.membership.learn = lambda _: trio.sleep(0)
     await ask(trainer, control.Revoke("guest"))
     await cluster.publish(trainer, pause=20)
-    assert [guest.status().version for guest in guests] == [1, 1]
+    assert [member.status().version for member in members] == [1, 1]
 
 
 async def test_an_expiry_closes_live_links(cluster, autojump_clock, monkeypatch):
-    trainer, _, guests = await with_guest(cluster, seconds=3600)
+    trainer, _, members = await with_members(cluster, seconds=3600)
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)
-    await assert_shut_out(cluster, trainer, guests, "The ticket 'guest' expired at 20")
+    await assert_shut_out(cluster, trainer, members, "The ticket 'guest' expired at 20")
 
 
 async def test_a_member_that_was_away_learns_of_a_revocation_and_keeps_it(cluster, autojump_clock):
-    trainer, peer, guests = await with_guest(cluster)
-    for node in peer, *guests:
+    trainer, peer, members = await with_members(cluster)
+    for node in peer, *members:
         await cluster.stop(node)
     await ask(trainer, control.Revoke("guest"))
     peer = await cluster.peer()
@@ -70,33 +70,33 @@ async def test_a_member_that_was_away_learns_of_a_revocation_and_keeps_it(cluste
     await cluster.stop(trainer)
     await cluster.stop(peer)
     await cluster.peer()
-    guest = await cluster.peer("one", guests[0].identity.ticket)
+    member = await cluster.peer("one", members[0].identity.ticket)
     await trio.sleep(5)
-    assert (guest.status().head, "is revoked" in guest.status().reason) == (1, True)
+    assert (member.status().head, "is revoked" in member.status().reason) == (1, True)
 
 
 async def test_a_name_can_be_invited_again_and_revoked_again(cluster, autojump_clock):
-    trainer, _, (guest, old) = await with_guest(cluster)
+    trainer, _, (member, old) = await with_members(cluster)
     for state in "current", "current":
         await ask(trainer, control.Revoke("guest"))
         await trio.sleep(3)
-        assert guest.status().state == "stuck"
-        await cluster.stop(guest)
-        guest = await cluster.peer("one", await invite(trainer, "guest"))
+        assert member.status().state == "stuck"
+        await cluster.stop(member)
+        member = await cluster.peer("one", await invite(trainer, "guest"))
         await cluster.publish(trainer)
-        await cluster.expect(guest)
-        assert (guest.status().state, old.status().state) == (state, "stuck")
+        await cluster.expect(member)
+        assert (member.status().state, old.status().state) == (state, "stuck")
 
 
 async def test_a_revocation_that_the_trainer_did_not_sign_counts_for_nothing(
     cluster, autojump_clock
 ):
-    trainer, peer, guests = await with_guest(cluster)
+    trainer, peer, members = await with_members(cluster)
     forged = invitation.sign_revocation(signing.new_secret(), invitation.Revocation("guest", 0))
     peer.membership.revocations.signed = {"guest": forged}
     await cluster.publish(trainer, pause=2)
-    for guest in guests:
-        await cluster.expect(guest)
+    for member in members:
+        await cluster.expect(member)
     reasons = {each.name: each.reason for each in trainer.status().peers}
     assert "revocation is not signed" in reasons["peer"]
 
@@ -110,7 +110,7 @@ async def test_a_revocation_that_the_trainer_did_not_sign_counts_for_nothing(
     ],
 )
 async def test_a_mistaken_name_revokes_nothing(cluster, autojump_clock, name, error, words):
-    trainer, peer, _ = await with_guest(cluster)
+    trainer, peer, _ = await with_members(cluster)
     with pytest.raises(error, match=words):
         await ask(trainer, control.Revoke(name))
     with pytest.raises(PulsenetError, match="Only the trainer can revoke"):

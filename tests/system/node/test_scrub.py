@@ -1,4 +1,4 @@
-"""Damage that leaves no trace is found and mended with no command and no new version."""
+"""Damage that leaves no trace is found and repaired with no command and no new version."""
 
 import errno
 import os
