@@ -29,4 +29,8 @@ async def cluster(tmp_path, nursery):
 def unnoticed(monkeypatch):
     """As with a failing disk, damage leaves no trace in a file's times."""
     stamps = Folder.stamps
-    monkeypatch.setattr(Folder, "stamps", lambda f: {k: v[:2] for k, v in stamps(f).items()})
+
+    def without_times(folder):
+        return {name: stamp._replace(mtime=0, ctime=0) for name, stamp in stamps(folder).items()}
+
+    monkeypatch.setattr(Folder, "stamps", without_times)

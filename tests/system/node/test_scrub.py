@@ -51,6 +51,24 @@ async def test_a_damaged_file_of_the_store_comes_back_as_it_was(
     assert node.status().repairs > 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("patches", "the patch of version 3"),
+        ("manifests", "the manifest of version 3"),
+        ("anchors", "the anchor of version 1"),
+        ("segments", "the anchor of version 1"),
+    ],
+)
+@pytest.mark.parametrize("damage", [flip_byte, Path.unlink])
+async def test_verify_names_a_damaged_file_of_the_store(
+    cluster, autojump_clock, kind, name, damage
+):
+    _, peer = await following(cluster)
+    damage(stored(peer, kind)[-1])
+    assert (await ask(peer, control.Verify(False))).found == [name]
+
+
 async def test_damage_in_a_segment_that_no_patch_touches_is_caught_at_the_next_version(
     cluster, autojump_clock, unnoticed
 ):
