@@ -61,7 +61,7 @@ async def simulate(cluster: Cluster, count: int, churning: int, steps: int) -> t
     cluster.shape(BYTES_PER_SECOND, DELAY_SECONDS)
 
     random.shuffle(peers)
-    seconds, is_over, wire = [], trio.Event(), trainer.transport
+    seconds, is_over, wire = [], trio.Event(), trainer.mesh.transport
     sent, received = wire.bytes_sent, wire.bytes_received
     async with trio.open_nursery() as nursery:
         for index in range(churning):
@@ -80,8 +80,8 @@ async def simulate(cluster: Cluster, count: int, churning: int, steps: int) -> t
     cluster.shape(math.inf, DELAY_SECONDS)
     await trio.sleep(SETTLE_SECONDS / 4)
     asker, began = peers[-1], trio.current_time()
-    before, status = asker.transport.bytes_received, await ask(asker, GetStatus())
-    asking = trio.current_time() - began, asker.transport.bytes_received - before
+    before, status = asker.mesh.transport.bytes_received, await ask(asker, GetStatus())
+    asking = trio.current_time() - began, asker.mesh.transport.bytes_received - before
     if len(status.peers) != len(peers):
         raise SystemExit(f"A peer lists {len(status.peers)} of the {len(peers)} other members.")
     floor = record.patch_bytes / BYTES_PER_SECOND
@@ -92,7 +92,7 @@ async def simulate(cluster: Cluster, count: int, churning: int, steps: int) -> t
         f"{median(seconds) / floor / math.log2(count):.2f}",
         f"{max(seconds) / floor:.2f}",
         f"{sent / steps / record.patch_bytes:.2f}",
-        str(max(len(node.neighbours.linked()) for node in (trainer, *peers))),
+        str(max(len(node.mesh.neighbours.linked()) for node in (trainer, *peers))),
         f"{received / steps / count:.0f} bytes a step",
         f"{asking[0]:.2f} s, {asking[1] / 1000:.0f} kB",
     )

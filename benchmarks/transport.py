@@ -20,7 +20,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from pulsenet_daemon.p2p import listen, open_transport
+from pulsenet_daemon.listener import listen
+from pulsenet_daemon.p2p.host import open_transport
 from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL
 
 HOST = "127.0.0.1"

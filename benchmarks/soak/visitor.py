@@ -9,7 +9,8 @@ from pulsenet._format import limits, messages
 from pulsenet._format.holdings import Holdings
 from pulsenet._format.ticket import decode_ticket
 from pulsenet._format.wire import GREETING_BYTES, GetRecords, Hello, Report
-from pulsenet_daemon import p2p
+from pulsenet_daemon.listener import listen
+from pulsenet_daemon.p2p.host import open_transport
 from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL, STATUS_PROTOCOL, Link, LinkError, Stream
 
 _STAY_SECONDS = 10
@@ -23,8 +24,8 @@ class Visitor:
     async def visit(self) -> None:
         """Nothing is counted here: the node's own log says who got in."""
         topic = f"pulsenet/{self._membership.channel.hex()}"
-        with trio.move_on_after(_STAY_SECONDS) as self._stay, p2p.listen("127.0.0.1", 0) as port:
-            async with p2p.open_transport(self._secret, port, topic, self) as transport:
+        with trio.move_on_after(_STAY_SECONDS) as self._stay, listen("127.0.0.1", 0) as port:
+            async with open_transport(self._secret, port, topic, self) as transport:
                 with suppress(LinkError):
                     await transport.dial(self._address)
                     await trio.sleep_forever()

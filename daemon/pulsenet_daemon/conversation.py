@@ -11,13 +11,9 @@ import trio
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format import limits, messages, wire
 from pulsenet._store.replica import Replica
-from pulsenet_daemon.mesh.address_book import AddressBook
 from pulsenet_daemon.mesh.feeds import Feed, Topic
-from pulsenet_daemon.mesh.heartbeat import Heartbeats
-from pulsenet_daemon.mesh.membership import Membership
+from pulsenet_daemon.mesh.mesh import Mesh
 from pulsenet_daemon.mesh.neighbours import Neighbour
-from pulsenet_daemon.mesh.roster import Fleet
-from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.p2p.transport import STATUS_PROTOCOL, LinkError, Stream
 from pulsenet_daemon.sync.heads import Heads
 from pulsenet_daemon.sync.merge_requests import MergeRequester
@@ -30,15 +26,11 @@ SILENCE_SECONDS = 35
 _PAUSE_SECONDS = 0.02
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Conversations:
+    mesh: Mesh
     replica: Replica
     heads: Heads
-    membership: Membership
-    heartbeats: Heartbeats
-    book: AddressBook
-    tree: Tree
-    fleet: Fleet
     scheduler: Scheduler
     uploader: Uploader
     requester: MergeRequester
@@ -48,7 +40,7 @@ class Conversations:
     def __post_init__(self) -> None:
         self._topics = (
             Topic(self.changes, lambda: _PAUSE_SECONDS),
-            Topic(self.fleet.changes, lambda: _PAUSE_SECONDS),
+            Topic(self.mesh.roster.changes, lambda: _PAUSE_SECONDS),
             Topic(self.scheduler.news, self.scheduler.pause),
         )
 
@@ -73,10 +65,11 @@ class Conversations:
 
     async def _tell(self, neighbour: Neighbour) -> None:
         stream, speaking = await neighbour.link.open(STATUS_PROTOCOL), trio.Lock()
+        mesh = self.mesh
         # A neighbour acts on the first report, so what it needs for that goes ahead.
-        general = [self.membership.feed(neighbour), self.tree.feed(neighbour), self._reports()]
-        general += self.requester.feed(neighbour), self.book.feed(neighbour), self.heartbeats.feed()
-        of_fleet = [self.fleet.watch_feed(neighbour), self.fleet.roster_feed(neighbour)]
+        general = [mesh.membership.feed(neighbour), mesh.tree.feed(neighbour), self._reports()]
+        general += self.requester.feed(neighbour), mesh.book.feed(neighbour), mesh.heartbeats.feed()
+        of_fleet = [mesh.roster.watch_feed(neighbour), mesh.roster.roster_feed(neighbour)]
         of_pieces = [self.scheduler.feed(neighbour)]
         async with trio.open_nursery() as nursery:
             for topic, feeds in zip(self._topics, (general, of_fleet, of_pieces), strict=True):
@@ -123,22 +116,22 @@ class Conversations:
                 await self._hear_report(neighbour, news)
             case wire.TreePosition():
                 neighbour.position = news
-                self.tree.refresh()
+                self.mesh.tree.refresh()
                 self.changes.notify()
-            case wire.Roster():
-                self.fleet.hear(neighbour, news)
+            case wire.RosterUpdate():
+                self.mesh.roster.hear(neighbour, news)
             case wire.Watch(is_on):
                 neighbour.is_watching = is_on
-                self.fleet.changes.notify()
+                self.mesh.roster.changes.notify()
             case wire.MergeRequests():
                 neighbour.merge_requests = news
                 self.changes.notify()
             case wire.Contacts(contacts):
-                self.book.hear(contacts)
+                self.mesh.book.hear(contacts)
             case wire.Beat():
-                self.heartbeats.hear(news)
+                self.mesh.heartbeats.hear(news)
             case wire.RevocationList(signed):
-                await self.membership.learn(signed)
+                await self.mesh.membership.learn(signed)
 
     async def _hear_report(self, neighbour: Neighbour, report: wire.Report) -> None:
         before = neighbour.report
@@ -152,5 +145,5 @@ class Conversations:
             await self.heads.learn(neighbour, report.head, report.holdings, eager)
         if report != before or neighbour.conflict != conflict:
             neighbour.report = report
-            self.tree.refresh()
+            self.mesh.tree.refresh()
             self.changes.notify()

@@ -27,14 +27,17 @@ from pulsenet._format.wire import Contact
 from pulsenet._os import files
 from pulsenet._os.control_socket import SOCKET
 from pulsenet._store import home
-from pulsenet_daemon import p2p
 from pulsenet_daemon.api import server
+from pulsenet_daemon.listener import listen
 from pulsenet_daemon.node import TICK_SECONDS, Node
+from pulsenet_daemon.p2p.addresses import check_address, endpoint_of
+from pulsenet_daemon.p2p.host import open_transport, peer_id_of
 from pulsenet_daemon.settings import Settings
-from pulsenet_daemon.status import web
 from pulsenet_daemon.status.systemd import Notifier
+from pulsenet_daemon.status.web import server as web
+from pulsenet_daemon.status.web.routes import Routes
 from pulsenet_daemon.tasks import explained
-from pulsenet_daemon.trainer import keyfile, publication
+from pulsenet_daemon.trainer import keyfile
 
 log = logging.getLogger("pulsenet.node")
 
@@ -50,9 +53,9 @@ def run(
 ) -> None:
     data, weights = settings.data_dir, settings.weights_dir
     check_name(settings.name)
-    for address in settings.peers:
-        p2p.check_address(address)
-    advertised = [p2p.endpoint_of(*each) for each in settings.advertised]
+    for peer in settings.peers:
+        check_address(peer)
+    advertised = [endpoint_of(*each) for each in settings.advertised]
     with explained(), ExitStack() as stack:
         home.check_free(data, "data")
         home.check_weights_folder(weights, data)
@@ -61,8 +64,8 @@ def run(
         else:
             identity = home.peer_identity(data, ticket)
         metadata_files = stack.enter_context(open_all(_check_folders(settings)))
-        listener = stack.enter_context(p2p.listen(*settings.listen))
-        page = stack.enter_context(web.listen(*settings.http)) if settings.http else None
+        listener = stack.enter_context(listen(*settings.listen))
+        page = stack.enter_context(listen(*settings.http, "--http")) if settings.http else None
 
         stack.enter_context(home.occupy(data, "data", 0o750))
         stack.enter_context(home.occupy(weights, "weights", 0o755))
@@ -72,8 +75,9 @@ def run(
             is_old = home.is_unrecovered(data)
             log.info("The key file's channel is taken over." if is_old else "The channel is new.")
         files.allow_many_open_files()
-        node = Node(settings, identity, p2p.peer_id_of(identity.peer_secret))
-        node.metadata_files = metadata_files
+        node = Node(settings, identity, peer_id_of(identity.peer_secret))
+        if node.trainer:
+            node.trainer.metadata_files = metadata_files
         local = stack.enter_context(server.listening(data))
         trio.run(_run, node, listener, advertised, local, page, on_start, on_progress)
     log.info("Stopped.")
@@ -81,7 +85,7 @@ def run(
 
 
 def _check_folders(settings: Settings) -> dict[str, Path]:
-    """Give the base's files that go with every version."""
+    """Check the folders in the settings, and give the base's metadata files."""
     if settings.key_file and settings.key_file.resolve().is_relative_to(settings.weights_dir):
         raise UsageError("The weights folder is shared with engines. Put the key file elsewhere.")
     # A seed may be deleted once it has served, and that must not keep the node from restarting.
@@ -109,7 +113,7 @@ async def _run(
             await trio.sleep(_PROGRESS_SECONDS if progress else TICK_SECONDS)
 
     def leave_compile_behind() -> None:
-        """Nothing can interrupt it, or the threads that wait for it. No exit loses data."""
+        """Exit at once, since nothing can interrupt a compile. No exit loses data."""
         try:
             on_progress(None)
             (node.settings.data_dir / SOCKET).unlink(missing_ok=True)
@@ -123,30 +127,27 @@ async def _run(
 
     cut_off = threading.Timer(_COMPILE_GRACE_SECONDS, leave_compile_behind)
     systemd = Notifier()
-    identity, channel = node.identity, node.identity.ticket.credential.channel
+    mesh, secret = node.mesh, node.identity.peer_secret
+    channel = node.identity.ticket.credential.channel
     topic = f"pulsenet/{channel.hex()}"
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
-            p2p.open_transport(
-                identity.peer_secret, listener, topic, node, advertised
-            ) as node.transport,
+            open_transport(secret, listener, topic, node, advertised) as mesh.transport,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(trio.to_thread.run_sync, warm)
             nursery.start_soon(node.run)
-            if identity.channel_secret:
-                nursery.start_soon(publication.run, node, identity.channel_secret)
             if node.settings.mdns:
                 from pulsenet_daemon.mesh import mdns
 
-                own = Contact(node.id, node.settings.role, tuple(node.transport.addresses))
-                nursery.start_soon(mdns.run, channel, own, node.book.hear)
-            nursery.start_soon(server.serve, node, local)
+                own = Contact(mesh.id, node.settings.role, tuple(mesh.transport.addresses))
+                nursery.start_soon(mdns.run, channel, own, mesh.book.hear)
+            nursery.start_soon(server.serve, local, node.handlers, node.activity)
             if page:
-                nursery.start_soon(web.serve, node, page)
+                nursery.start_soon(web.serve, page, Routes(node.reporter).answer)
             nursery.start_soon(show_progress)
             on_start(node.status())
-            nursery.start_soon(systemd.keep_informed, node)
+            nursery.start_soon(systemd.keep_informed, node.reporter.health, node.changes)
             await anext(signals)
             systemd.tell_stopping()
             cut_off.start()

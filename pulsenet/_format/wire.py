@@ -108,7 +108,7 @@ class Member(Message, frozen=True):
     has_engine: bool = False
 
 
-class Roster(Tagged, frozen=True):
+class RosterUpdate(Tagged, frozen=True, tag="roster"):
     """Changes among the members on the sender's side of a link of the tree."""
 
     changed: Annotated[tuple[Member, ...], Meta(max_length=ENTRIES_PER_MESSAGE)] = ()
@@ -151,7 +151,15 @@ class Beat(Tagged, frozen=True, tag="pulse"):
 
 
 News = (
-    Report | Have | TreePosition | Roster | Watch | MergeRequests | Contacts | RevocationList | Beat
+    Report
+    | Have
+    | TreePosition
+    | RosterUpdate
+    | Watch
+    | MergeRequests
+    | Contacts
+    | RevocationList
+    | Beat
 )
 
 

@@ -3,58 +3,79 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import trio
 
 from pulsenet._errors import PulsenetError
 from pulsenet._format import control
 from pulsenet._format.messages import Message
-from pulsenet_daemon.api import waits
-from pulsenet_daemon.api.locator import locate
-from pulsenet_daemon.node import Node
-from pulsenet_daemon.trainer import invitations, publication, recovery
+from pulsenet._store.chain import Chain
+from pulsenet_daemon.api.locator import Locator
+from pulsenet_daemon.api.waits import wait
+from pulsenet_daemon.mesh.mesh import Mesh
+from pulsenet_daemon.status.reporter import Reporter
+from pulsenet_daemon.sync.reconciler import Reconciler
+from pulsenet_daemon.trainer.invitations import invite, revoke
+from pulsenet_daemon.trainer.publication import Trainer
 
 
-async def respond(
-    node: Node, request: control.Request, descriptors: Mapping[str, int], held: ExitStack
-) -> Message:
-    """`held` is closed when the client hangs up."""
-    match request:
-        case control.GetStatus():
-            await node.call_for_roster()
-            return node.status()
-        case control.Invite():
-            return invitations.invite(node, _channel_secret(node, "invite"), request)
-        case control.Revoke(name):
-            return await invitations.revoke(node, _channel_secret(node, "revoke"), name)
-        case control.Publish():
-            secret = _channel_secret(node, "publish")
-            return await publication.publish(node, secret, request, descriptors)
-        case control.Rollback(version):
-            return await publication.rollback(
-                node, _channel_secret(node, "roll back"), version, held
+@dataclass
+class Handlers:
+    data_dir: Path
+    mesh: Mesh
+    chain: Chain
+    reconciler: Reconciler
+    reporter: Reporter
+    locator: Locator
+    trainer: Trainer | None
+
+    async def respond(
+        self, request: control.Request, descriptors: Mapping[str, int], held: ExitStack
+    ) -> Message:
+        """Answer a request. What it puts in `held` is closed when the client hangs up."""
+        locate = partial(self.locator.locate, held)
+        match request:
+            case control.GetStatus():
+                await self.mesh.roster.gather()
+                return self.reporter.status()
+            case control.Invite():
+                return invite(self._trainer("invite").secret, self.data_dir, self.mesh, request)
+            case control.Revoke(name):
+                return await revoke(self._trainer("revoke").secret, self.data_dir, self.mesh, name)
+            case control.Publish():
+                return await self._trainer("publish").publish(request, descriptors)
+            case control.Rollback(version):
+                return await self._trainer("roll back").rollback(version, locate)
+            case control.Recover():
+                return await self._trainer("recover").recover()
+            case control.Wait():
+                return await wait(self.reporter.health, self.mesh.roster, request)
+            case control.Locate():
+                record, folder = await locate(request)
+                return control.Located(record, str(folder.path), folder.manifest.encode())
+            case control.GetLog(version, limit):
+                history = itertools.islice(self.chain.everything(version), limit)
+                return control.Log(await trio.to_thread.run_sync(list, history))
+            case control.Lookup(version):
+                return await trio.to_thread.run_sync(lookup, self.chain, version)
+            case control.Verify(repair):
+                return await self.reconciler.verify(repair)
+            case control.Stop():
+                return control.Stopping()
+
+    def _trainer(self, verb: str) -> Trainer:
+        if not self.trainer:
+            raise PulsenetError(
+                f"Only the trainer can {verb}, and {self.data_dir} belongs to a peer. "
+                "Run this on the trainer's node."
             )
-        case control.Recover():
-            secret = _channel_secret(node, "recover")
-            async with node.publishing:
-                return await recovery.recover(node, secret)
-        case control.Wait():
-            return await waits.wait(node, request)
-        case control.Locate():
-            return await locate(node, request, held)
-        case control.GetLog(version, limit):
-            history = itertools.islice(node.replica.store.chain.everything(version), limit)
-            return control.Log(await trio.to_thread.run_sync(list, history))
-        case control.Lookup(version):
-            return await trio.to_thread.run_sync(lookup, node, version)
-        case control.Verify(repair):
-            return await node.reconciler.verify(repair)
-        case control.Stop():
-            return control.Stopping()
+        return self.trainer
 
 
-def lookup(node: Node, version: int) -> control.Found:
-    chain = node.replica.store.chain
+def lookup(chain: Chain, version: int) -> control.Found:
     if not (signed := chain.get(version)):
         raise PulsenetError(
             f"This node has no record of version {version}. `pulsenet log` lists those that it has."
@@ -65,12 +86,3 @@ def lookup(node: Node, version: int) -> control.Found:
     steps = (r.step for r in later if not (r.is_recovery and r.state == signed.record.state))
     superseded = step is not None and any(each is not None and each <= step for each in steps)
     return control.Found(signed.record, superseded)
-
-
-def _channel_secret(node: Node, verb: str) -> bytes:
-    if node.identity.channel_secret is None:
-        raise PulsenetError(
-            f"Only the trainer can {verb}, and {node.settings.data_dir} belongs to a peer. "
-            "Run this on the trainer's node."
-        )
-    return node.identity.channel_secret

@@ -2,40 +2,72 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import trio
 
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._errors import NotKeptError, PulsenetError
-from pulsenet._format.control import Locate, Located
+from pulsenet._format.control import Locate
 from pulsenet._format.holdings import Holdings
 from pulsenet._format.record import Record
 from pulsenet._os import lease
-from pulsenet._store.replica import Copy
-from pulsenet_daemon.api import waits
-from pulsenet_daemon.node import Node
+from pulsenet._store.replica import Copy, Replica
+from pulsenet_daemon.api.waits import until_clear
+from pulsenet_daemon.status.health import Health
+from pulsenet_daemon.sync.reconciler import Reconciler
+from pulsenet_daemon.tasks import Changes
 
 
-async def locate(node: Node, request: Locate, held: ExitStack) -> Located:
-    record, folder = await held_version(node, request, held)
-    return Located(record, str(folder.path), folder.manifest.encode())
+@dataclass
+class Locator:
+    health: Health
+    replica: Replica
+    reconciler: Reconciler
+    changes: Changes
 
+    async def locate(self, held: ExitStack, request: Locate) -> tuple[Record, Folder]:
+        def hold(folder: Folder) -> None:
+            if (descriptor := lease.hold(folder.path)) is not None:
+                held.callback(os.close, descriptor)
 
-async def held_version(node: Node, request: Locate, held: ExitStack) -> tuple[Record, Folder]:
-    def hold(folder: Folder) -> None:
-        if (descriptor := lease.hold(folder.path)) is not None:
-            held.callback(os.close, descriptor)
+        current = await self._untouched_copy(request)
+        if not request.version or request.version == current.record.version:
+            hold(current.folder)
+            return current.record, current.folder
+        if rebuilt := await self.reconciler.rebuild(request.version, hold):
+            return rebuilt
+        raise NotKeptError(
+            f"Version {request.version} is not kept, here or by a neighbour. "
+            f"This node has {_versions_kept(self.replica.holdings)}."
+        )
 
-    current = await _untouched_copy(node, request)
-    if not request.version or request.version == current.record.version:
-        hold(current.folder)
-        return current.record, current.folder
-    if rebuilt := await node.reconciler.rebuild(request.version, hold):
-        return rebuilt
-    raise NotKeptError(
-        f"Version {request.version} is not kept, here or by a neighbour. "
-        f"This node has {_versions_kept(node.replica.holdings)}."
-    )
+    async def _untouched_copy(self, request: Locate) -> Copy:
+        """The current copy, looked at afresh, since the loop looks only between its jobs."""
+        health, replica, suspect = self.health, self.replica, None
+        began, reported = trio.current_time(), request.damaged
+
+        def obstacle() -> str | None:
+            lacking = health.lack(health.verified, request.version or 1)
+            is_idle = health.has_asked_around and health.condition()[0] not in (
+                "syncing",
+                "repairing",
+            )
+            if lacking and is_idle and not request.patient:
+                raise PulsenetError(lacking)
+            checking = "The weights are being checked." if replica.current is suspect else None
+            return lacking or checking
+
+        while True:
+            left = request.timeout and max(began + request.timeout - trio.current_time(), 0)
+            await until_clear(self.changes, obstacle, left)
+            if copy := replica.current:
+                is_touched = copy.stamps != await trio.to_thread.run_sync(copy.folder.stamps)
+                if not is_touched and str(copy.folder.path) != reported:
+                    return copy
+                suspect, reported = copy, None
+                replica.mark_suspect(copy)
+                self.changes.notify()
 
 
 def _versions_kept(own: Holdings) -> str:
@@ -46,27 +78,3 @@ def _versions_kept(own: Holdings) -> str:
         runs.setdefault(last, start)
     spans = [str(last) if first == last else f"{first} to {last}" for last, first in runs.items()]
     return f"version{'s' * (spans != [str(*own.copies)])} {', '.join(spans)}"
-
-
-async def _untouched_copy(node: Node, request: Locate) -> Copy:
-    """The loop looks at the copy only between jobs, so look again before handing it out."""
-    replica, suspect = node.replica, None
-    began, reported = trio.current_time(), request.damaged
-
-    def obstacle() -> str | None:
-        lacking = waits.lack(node, node.verified, request.version or 1)
-        is_idle = node.has_asked_around and node.condition()[0] not in ("syncing", "repairing")
-        if lacking and is_idle and not request.patient:
-            raise PulsenetError(lacking)
-        return lacking or ("The weights are being checked." if replica.current is suspect else None)
-
-    while True:
-        left = request.timeout and max(began + request.timeout - trio.current_time(), 0)
-        await waits.until_clear(node, obstacle, left)
-        if copy := replica.current:
-            is_touched = copy.stamps != await trio.to_thread.run_sync(copy.folder.stamps)
-            if not is_touched and str(copy.folder.path) != reported:
-                return copy
-            suspect, reported = copy, None
-            replica.mark_suspect(copy)
-            node.changes.notify()

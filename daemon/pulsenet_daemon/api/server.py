@@ -14,22 +14,20 @@ import trio
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import control, messages
 from pulsenet._os.control_socket import SOCKET, socket_address
-from pulsenet_daemon.api.handlers import respond
-from pulsenet_daemon.node import Node
-from pulsenet_daemon.tasks import explained
+from pulsenet_daemon.api.handlers import Handlers
+from pulsenet_daemon.listener import serve_connections
+from pulsenet_daemon.tasks import Activity, explained
 
 log = logging.getLogger("pulsenet.node")
 
 _MOST_CLIENTS = 1024
 _PROGRESS_SECONDS = 0.1
-_ACCEPT_PAUSE_SECONDS = 0.1
 
 
 @contextmanager
 def listening(data_dir: Path) -> Iterator[socket.socket]:
-    """The caller has the data folder to itself, so any socket found there is stale."""
     path = data_dir / SOCKET
-    path.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)  # The caller has the folder to itself, so any socket is stale.
     with socket.socket(socket.AF_UNIX) as listener:
         with socket_address(data_dir) as address:
             listener.bind(address)
@@ -41,33 +39,23 @@ def listening(data_dir: Path) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
 
 
-async def serve(node: Node, listener: socket.socket) -> None:
-    room = trio.Semaphore(_MOST_CLIENTS)
-
-    async def attend(client: trio.socket.SocketType) -> None:
+async def serve(local: socket.socket, handlers: Handlers, activity: Activity) -> None:
+    async def attend(stream: trio.SocketStream) -> None:
         try:
-            with client, ExitStack() as held:
-                await _attend(node, client, held)
+            with stream.socket, ExitStack() as held:
+                await _attend(stream, held, handlers, activity)
         except* (OSError, EOFError, trio.BrokenResourceError):
             pass  # The client has gone.
         except* Exception:  # A bug in one command must not stop the weights.
             log.exception("A command failed unexpectedly.")
-        finally:
-            room.release()
 
-    with trio.socket.from_stdlib_socket(listener.dup()) as accepting:
-        async with trio.open_nursery() as nursery:
-            while True:
-                await room.acquire()
-                try:
-                    nursery.start_soon(attend, (await accepting.accept())[0])
-                except OSError:  # Out of file descriptors, most likely.
-                    room.release()
-                    await trio.sleep(_ACCEPT_PAUSE_SECONDS)
+    await serve_connections(local, attend, _MOST_CLIENTS)
 
 
-async def _attend(node: Node, client: trio.socket.SocketType, held: ExitStack) -> None:
-    stream = trio.SocketStream(client)
+async def _attend(
+    stream: trio.SocketStream, held: ExitStack, handlers: Handlers, activity: Activity
+) -> None:
+    client = stream.socket
     try:
         request = await _read_request(client)
         names = request.files if isinstance(request, control.Publish) else []
@@ -86,7 +74,7 @@ async def _attend(node: Node, client: trio.socket.SocketType, held: ExitStack) -
         while result is None:
             with trio.move_on_after(_PROGRESS_SECONDS):
                 await answered.wait()
-            if result is None and (progress := node.activity.progress) and progress != shown:
+            if result is None and (progress := activity.progress) and progress != shown:
                 await stream.send_all(control.frame(shown := progress))
         await stream.send_all(control.frame(result))
         if isinstance(result, control.Stopping):
@@ -97,7 +85,7 @@ async def _attend(node: Node, client: trio.socket.SocketType, held: ExitStack) -
         nonlocal result
         try:
             with explained():
-                result = await respond(node, request, descriptors, held)
+                result = await handlers.respond(request, descriptors, held)
         except PulsenetError as error:
             result = control.Failure.of(error)
         except Exception as error:
@@ -127,7 +115,7 @@ async def _read_request(client: trio.socket.SocketType) -> control.Request:
 
 
 async def _read(client: trio.socket.SocketType, size: int) -> bytes:
-    """Exactly `size` bytes, since reading further would discard the descriptors that follow."""
+    """Read exactly `size` bytes. Reading further would discard the descriptors that follow."""
     data = bytearray()
     while len(data) < size:
         if not (piece := await client.recv(size - len(data))):

@@ -143,6 +143,11 @@ class Neighbours:
     def __contains__(self, peer_id: str) -> bool:
         return peer_id in self._linked
 
+    @property
+    def conflict(self) -> str | None:
+        """How some neighbour's chain disagrees with this node's, if any does."""
+        return next((each.conflict for each in self if each.conflict), None)
+
     def linked(self) -> list[Neighbour]:
         return [each for each in self._linked.values() if each.is_linked]
 

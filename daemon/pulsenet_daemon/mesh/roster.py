@@ -14,7 +14,7 @@ import trio
 
 from pulsenet._format import limits
 from pulsenet._format.control import OUT_OF_TOUCH, PeerStatus
-from pulsenet._format.wire import ENTRIES_PER_MESSAGE, Member, Roster, Watch
+from pulsenet._format.wire import ENTRIES_PER_MESSAGE, Member, RosterUpdate, Watch
 from pulsenet_daemon.mesh.address_book import AddressBook
 from pulsenet_daemon.mesh.feeds import Feed, batches, on_change
 from pulsenet_daemon.mesh.membership import Membership
@@ -24,10 +24,11 @@ from pulsenet_daemon.tasks import Changes
 
 _QUIET_SECONDS = 15  # Longer than a neighbour leaves between reports.
 GATHERING_SECONDS = 8  # Longer than members take to dial again.
+_ANSWER_SECONDS = 2  # After this, as much of the fleet is shown as is known.
 _WATCH_SECONDS = 30  # After the last question, so that a poll does not fetch it all each time.
 
 
-class Fleet:
+class Roster:
     def __init__(
         self,
         own: Callable[[], Member],
@@ -37,7 +38,7 @@ class Fleet:
         membership: Membership,
         changes: Changes,
     ) -> None:
-        self._own, self._neighbours, self._tree = own, neighbours, tree
+        self.own, self._neighbours, self._tree = own, neighbours, tree
         self._book, self._membership = book, membership
         self.changes = changes.branch()
         self._lost: dict[str, tuple[float, PeerStatus]] = {}  # Oldest first.
@@ -52,7 +53,7 @@ class Fleet:
         """Whether the roster is complete. A new root first gives known members time to dial."""
         if self._tree.parent or self._tree.seconds_as_root > GATHERING_SECONDS:
             return self.is_known
-        here = {self._own().id, *(peer.id for peer in self.statuses())}
+        here = {self.own().id, *(peer.id for peer in self.statuses())}
         return all(entry.id in here for entry in self._book if entry.is_remembered)
 
     def watch(self) -> None:
@@ -60,6 +61,12 @@ class Fleet:
         self._watched_until = trio.current_time() + _WATCH_SECONDS
         if not was_watched:
             self.changes.notify()
+
+    async def gather(self) -> None:
+        """Ask for the whole roster, and wait a moment for it."""
+        self.watch()
+        with trio.move_on_after(_ANSWER_SECONDS):
+            await self.changes.until(lambda: self.is_known)
 
     def statuses(self) -> list[PeerStatus]:
         """The other members. One that has gone stays listed a while, as it may be restarting."""
@@ -72,10 +79,10 @@ class Fleet:
             found |= {m.id: status_of(m, now) for m in neighbour.members.values()}
         for each in self._neighbours.linked():
             found[each.id] = _neighbour_status(each, self._reason_in_roster(each.id))
-        found.pop(self._own().id, None)
+        found.pop(self.own().id, None)
         return sorted(map(self._with_offence, found.values()), key=lambda p: (p.name, p.id))
 
-    def hear(self, neighbour: Neighbour, roster: Roster) -> None:
+    def hear(self, neighbour: Neighbour, roster: RosterUpdate) -> None:
         members = neighbour.members
         gone = filter(None, (members.pop(peer_id, None) for peer_id in roster.gone))
         self._lose(status_of(member, time.time()) for member in gone)
@@ -105,10 +112,10 @@ class Fleet:
             gone = list(before.keys() - told.keys())
             is_complete = is_watcher and self.is_known
             stays = was_complete and is_complete
-            news = [Roster(some, (), stays) for some in batches(changed, ENTRIES_PER_MESSAGE)]
-            news += [Roster((), some, stays) for some in batches(gone, ENTRIES_PER_MESSAGE)]
+            news = [RosterUpdate(some, (), stays) for some in batches(changed, ENTRIES_PER_MESSAGE)]
+            news += [RosterUpdate((), some, stays) for some in batches(gone, ENTRIES_PER_MESSAGE)]
             if is_complete != was_complete:
-                news.append(Roster(is_complete=is_complete))
+                news.append(RosterUpdate(is_complete=is_complete))
             was_complete = is_complete
             yield news
 
@@ -127,7 +134,7 @@ class Fleet:
             if other and other is not neighbour:
                 members |= other.members
         members.pop(neighbour.id, None)
-        return members | {(own := self._own()).id: own}
+        return members | {(own := self.own()).id: own}
 
     def _lose(self, peers: Iterable[PeerStatus]) -> None:
         for peer in peers:

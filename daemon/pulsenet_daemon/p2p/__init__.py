@@ -17,14 +17,3 @@ and a test checks that a stock host still interoperates. These parts of it are r
 - `Pubsub` ends the host on a malformed frame or key, sends no gossip to a peer that reconnects
   quickly, and puts a signed copy of the sender's addresses in every RPC.
 """
-
-import logging
-
-from pulsenet_daemon.p2p.addresses import check_address, endpoint_of
-from pulsenet_daemon.p2p.host import open_transport, peer_id_of
-from pulsenet_daemon.p2p.tcp import listen
-
-__all__ = ["check_address", "endpoint_of", "listen", "open_transport", "peer_id_of"]
-
-# libp2p logs a peer's every mistake, and its logger falls back to stderr if it has no handler.
-logging.getLogger("libp2p").addHandler(logging.NullHandler())

@@ -13,6 +13,7 @@ from libp2p.crypto import ed25519
 from libp2p.peer.id import ID
 
 from pulsenet._errors import UsageError
+from pulsenet_daemon.listener import serve_connections
 from pulsenet_daemon.p2p import multistream, tcp, yamux
 from pulsenet_daemon.p2p.addresses import own_addresses, parse_address
 from pulsenet_daemon.p2p.faults import contained
@@ -22,7 +23,8 @@ from pulsenet_daemon.p2p.noise import Noise, Session
 from pulsenet_daemon.p2p.pipe import MessageStream
 from pulsenet_daemon.p2p.transport import Handler, LinkError, Transport
 
-log = logging.getLogger(__name__)
+# libp2p logs a peer's every mistake, and its logger falls back to stderr if it has no handler.
+logging.getLogger("libp2p").addHandler(logging.NullHandler())
 
 MAX_LINKS = MAX_NEIGHBOURS
 MAX_NEWCOMERS = 128  # Inbound connections that are not yet links.
@@ -30,7 +32,6 @@ ADMISSION_SECONDS = 10
 DIAL_SECONDS = 15
 PROBE_SECONDS = 2
 INTERFACES_SECONDS = 10  # Between listings of the host's, which are slow.
-ACCEPT_PAUSE_SECONDS = 0.1
 
 
 @asynccontextmanager
@@ -45,10 +46,13 @@ async def open_transport(
 
     Any `advertised` endpoints, from `endpoint_of`, replace its own addresses.
     """
-    with trio.socket.from_stdlib_socket(listener) as accepting:
+    with listener:
         async with trio.open_nursery() as nursery:
-            host = Host(identity_seed, trio.SocketListener(accepting), topic, handler, nursery)
+            host = Host(identity_seed, listener, topic, handler, nursery)
             host.advertised = advertised
+            nursery.start_soon(
+                serve_connections, listener, host.greet, MAX_NEWCOMERS, ADMISSION_SECONDS
+            )
             try:
                 yield host
             finally:
@@ -65,14 +69,14 @@ class Host:
     def __init__(
         self,
         identity_seed: bytes,
-        listener: trio.SocketListener,
+        listener: socket.socket,
         topic: str,
         handler: Handler[Any],
         nursery: trio.Nursery,
     ) -> None:
         identity = ed25519.create_new_key_pair(identity_seed)
         self.peer_id = peer_id_of(identity_seed)
-        self._ip, self._port = listener.socket.getsockname()[:2]
+        self._ip, self._port = listener.getsockname()[:2]
         self._listed, self._listed_at = list[str](), -math.inf
         self._handler = handler
         self._nursery = nursery
@@ -80,9 +84,7 @@ class Host:
         self._gossip = Gossip(identity, topic, handler.overhear)
         self._traffic = tcp.Traffic()
         self._links: dict[str, PeerLink] = {}
-        self._newcomers: list[trio.CancelScope] = []  # Oldest first.
         self._dial_locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
-        nursery.start_soon(self._accept, listener)
         nursery.start_soon(self._gossip.keep_mesh)
 
     @property
@@ -125,28 +127,12 @@ class Host:
             return
         raise LinkError("timed out")
 
-    async def _accept(self, listener: trio.SocketListener) -> None:
-        while True:
-            try:
-                stream = await listener.accept()
-            except OSError as error:  # Out of file descriptors, most likely.
-                log.debug("Cannot accept a connection: %s", error)
-                await trio.sleep(ACCEPT_PAUSE_SECONDS)
-                continue
-            # Members are through in a moment, so idle strangers cannot keep them out.
-            if len(self._newcomers) >= MAX_NEWCOMERS:
-                self._newcomers.pop(0).cancel()
-            stay = trio.move_on_after(ADMISSION_SECONDS)
-            self._newcomers.append(stay)
-            self._nursery.start_soon(self._greet, tcp.Wire(stream, self._traffic), stay)
-
-    async def _greet(self, wire: tcp.Wire, stay: trio.CancelScope) -> None:
-        with stay, contained("a newcomer"), ExitStack() as unless_linked:
+    async def greet(self, stream: trio.SocketStream) -> None:
+        wire = tcp.Wire(stream, self._traffic)
+        with contained("a newcomer"), ExitStack() as unless_linked:
             unless_linked.callback(wire.close)
             if await self._make_link(await self._noise.secure(wire)):
                 unless_linked.pop_all()
-        if stay in self._newcomers:
-            self._newcomers.remove(stay)
 
     async def _make_link(self, session: Session) -> bool:
         """Admit a session as a link. Return False if the existing link is the one to keep."""

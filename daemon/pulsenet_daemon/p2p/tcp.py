@@ -1,6 +1,5 @@
-"""Sockets: listening, connecting, and counting the bytes that cross them."""
+"""Sockets: connecting, and counting the bytes that cross them."""
 
-import errno
 import math
 import os
 import socket
@@ -10,51 +9,16 @@ from dataclasses import dataclass
 
 import trio
 
-from pulsenet._errors import PulsenetError, UsageError
 from pulsenet_daemon.p2p.addresses import Address
 from pulsenet_daemon.p2p.pipe import ByteQueue, Bytes
 from pulsenet_daemon.p2p.transport import LinkError
 
-BACKLOG = 1024
 READ_BYTES = 256 << 10
 UNSENT_BYTES = 128 << 10  # A small message waits behind all that the kernel has not yet sent.
 CONNECT_SECONDS = 8
 LINGER_SECONDS = 1
 PACKET_BYTES = 1400
 MIN_RTT = struct.Struct("=148xI")  # Its offset in Linux's `tcp_info`. It is in microseconds.
-
-
-def listen(host: str, port: int, option: str = "--listen") -> socket.socket:
-    """Bind a listening socket. Port 0 picks a free one. Errors name the `option` to change."""
-    remedy = f"pick another with {option} HOST:PORT."
-    if not 0 <= port < 65536:
-        raise UsageError(f"Port {port} is outside 0 to 65535. Correct it, or {remedy}")
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise PulsenetError(f"Cannot resolve {host!r}. Correct it, or {remedy}") from None
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    try:
-        with ExitStack() as on_failure:
-            listener = on_failure.enter_context(socket.socket(family))
-            # Not SO_REUSEPORT, which would let two nodes share the port without noticing.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-            if family == socket.AF_INET6:
-                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
-            listener.bind(address)
-            listener.listen(BACKLOG)
-            on_failure.pop_all()
-    except OSError as error:
-        raise PulsenetError(_explain_bind_failure(error, host, port, remedy)) from None
-    return listener
-
-
-def _explain_bind_failure(error: OSError, host: str, port: int, remedy: str) -> str:
-    if error.errno == errno.EADDRINUSE:
-        return f"Port {port} on {host} is in use. Stop what uses it, or {remedy}"
-    if error.errno == errno.EADDRNOTAVAIL:
-        return f"{host} is not an address of this host. Use 0.0.0.0, or {remedy}"
-    return f"Cannot listen on port {port} of {host}: {_reason(error)}. Please {remedy}"
 
 
 async def connect(address: Address) -> trio.SocketStream:

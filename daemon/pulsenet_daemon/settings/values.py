@@ -81,17 +81,17 @@ def parse_place(origin: str, text: str, usual_port: int = DEFAULT_PORT) -> tuple
 
 
 def parse_advertised(origin: str, text: str) -> tuple[str, int]:
-    from pulsenet_daemon import p2p
+    from pulsenet_daemon.p2p import addresses
 
     place = parse_place(origin, text)
-    parser_of(lambda _: p2p.endpoint_of(*place))(origin, text)
+    parser_of(lambda _: addresses.endpoint_of(*place))(origin, text)
     return place
 
 
 def parse_peer(origin: str, text: str) -> str:
-    from pulsenet_daemon import p2p
+    from pulsenet_daemon.p2p import addresses
 
-    parser_of(p2p.check_address)(origin, text)
+    parser_of(addresses.check_address)(origin, text)
     return text
 
 

@@ -9,54 +9,61 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from pulsenet._format.control import Status
+from pulsenet._format.record import Record
 from pulsenet._format.wire import State
-from pulsenet_daemon.node import Node
 from pulsenet_daemon.status.fleet import had
+from pulsenet_daemon.status.health import Health
+from pulsenet_daemon.status.reporter import Reporter
 from pulsenet_daemon.status.verdict import Level, level_of
+from pulsenet_daemon.sync.journal import Journal
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def exposition(node: Node) -> bytes:
+def exposition(reporter: Reporter) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Figures(node))
+    registry.register(_Figures(reporter))
     ProcessCollector(registry=registry)
     return generate_latest(registry)
 
 
 class _Figures(Collector):
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
 
     def collect(self) -> Iterator[Metric]:
-        node, status = self._node, self._node.status()
-        yield from _position(node, status)
-        yield from _costs(node, status)
+        reporter, status, copy = (
+            self._reporter,
+            self._reporter.status(),
+            self._reporter.replica.copy,
+        )
+        yield from _position(status, reporter.health)
+        yield from _costs(status, copy.record if copy else None, reporter.journal)
         yield from _engines(status)
         # Every member reports to the trainer anyway. A peer would have to call for the roster.
-        if node.is_trainer:
+        if status.role == "trainer":
             yield from _fleet(status)
 
 
-def _position(node: Node, status: Status) -> Iterator[Metric]:
+def _position(status: Status, health: Health) -> Iterator[Metric]:
     about = {"name": status.name, "role": status.role, "channel": status.channel[:8]}
     yield InfoMetricFamily("pulsenet_node", "The node's name, role and channel.", about)
     yield _gauge("ready", "Whether the node is ready.", status.ready)
     states = {state: state == status.state for state in get_args(State)}
     yield _gauges("state", "1 for the state that the node is in.", "state", states)
     yield _gauge("head_version", "The newest version known.", status.head or 0)
-    yield _gauge("verified_version", "The version that is verified here.", node.verified or 0)
-    lag = max((status.head or 0) - (node.had or 0), 0)
+    yield _gauge("verified_version", "The version that is verified here.", health.verified or 0)
+    lag = max((status.head or 0) - (health.had or 0), 0)
     yield _gauge("lag_versions", "How far the node, with its engines, is behind the head.", lag)
     yield _gauge("step", "The training step of the node's version.", status.step)
     yield _gauge("published_timestamp_seconds", "When it was published.", status.published)
     yield _gauge("nonfinite_weights", "Weights that became NaN or infinite.", status.nonfinite)
-    yield _gauge("neighbours", "Members that the node has a link to.", len([*node.neighbours]))
+    neighbours = len([*health.mesh.neighbours])
+    yield _gauge("neighbours", "Members that the node has a link to.", neighbours)
     yield _gauge("trainer_lost", "Whether the trainer has gone silent.", status.trainer == "lost")
 
 
-def _costs(node: Node, status: Status) -> Iterator[Metric]:
-    record, journal = node.replica.copy and node.replica.copy.record, node.journal
+def _costs(status: Status, record: Record | None, journal: Journal) -> Iterator[Metric]:
     patch, dense = (record.patch_bytes, record.dense_bytes) if record else (None, None)
     yield _gauge("patch_bytes", "The size of the version's patch.", patch)
     yield _gauge("dense_bytes", "The size of the version in full.", dense)

@@ -7,7 +7,8 @@ import socket
 import trio
 
 from pulsenet._format.wire import State
-from pulsenet_daemon.node import Node
+from pulsenet_daemon.status.health import Health
+from pulsenet_daemon.tasks import Changes
 
 log = logging.getLogger("pulsenet.node")
 
@@ -16,7 +17,7 @@ _STATUS_LENGTH = 500
 
 
 class Notifier:
-    """It takes its variables out of the environment, so that no child speaks for the node."""
+    """The link to systemd. It unsets its variables, so that no child speaks for the node."""
 
     def __init__(self) -> None:
         place = os.environ.pop("NOTIFY_SOCKET", "")
@@ -43,19 +44,19 @@ class Notifier:
                 )
             self._has_failed = True
 
-    async def keep_informed(self, node: Node) -> None:
-        """Each message waits for the node's own tasks to stir, as its tick does every second."""
+    async def keep_informed(self, health: Health, changes: Changes) -> None:
+        """Send the state again and again, but only while the node's own tasks still run."""
         pause = min(self._watchdog / 4 or _STATUS_SECONDS, _STATUS_SECONDS)
         while self._address and not self._is_stopping:
             # Readiness is repeated, since a full queue drops a message.
-            line = status_line(*node.condition(), node.verified)
+            line = status_line(*health.condition(), health.verified)
             self._send("READY=1", f"STATUS={line}", *(["WATCHDOG=1"] if self._watchdog else []))
             await trio.sleep(pause)
-            await node.changes.upcoming.wait()
+            await changes.upcoming.wait()
 
 
 def status_line(state: State, reason: str | None, version: int | None) -> str:
-    """A reason may quote a peer, whose line break would begin a message of its own."""
+    """The state in one line. A line break from a peer would begin a message of its own."""
     has = f"version {version}" if version else "no version"
     line = f"{state.capitalize()}, with {has}. {reason or ''}"[:_STATUS_LENGTH]
     return "".join(c if c.isprintable() else " " for c in line).strip()

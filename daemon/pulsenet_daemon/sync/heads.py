@@ -1,7 +1,7 @@
 """Learn the chain from gossip and from neighbours. Neighbours alone are enough."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 import trio
@@ -15,7 +15,6 @@ from pulsenet._os import files
 from pulsenet._store.chain import Chain, ForkError
 from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.tasks import Changes
-from pulsenet_daemon.trainer.authority import Authority
 
 log = logging.getLogger("pulsenet.chain")
 
@@ -23,10 +22,9 @@ _REPLY_BYTES = (RECORDS_PER_REPLY + 1) * limits.RECORD_BYTES
 
 
 class Heads:
-    def __init__(
-        self, chain: Chain, authority: Authority | None, neighbours: Neighbours, changes: Changes
-    ) -> None:
-        self._authority = authority
+    def __init__(self, chain: Chain, neighbours: Neighbours, changes: Changes) -> None:
+        # A trainer must note that another has signed, before it stores the record.
+        self.before_learning: Callable[[Signed], Awaitable[None]] | None = None
         self._chain, self._neighbours, self._changes = chain, neighbours, changes
         self._extending = trio.Lock()
         self._gossiped: Signed | None = None
@@ -102,8 +100,8 @@ class Heads:
             if not self._chain.can_judge(records[0]):
                 return False
             if records[-1] != self._chain.head:
-                if self._authority:
-                    await self._authority.before_learning(records[-1])
+                if self.before_learning:
+                    await self.before_learning(records[-1])
                 await trio.to_thread.run_sync(self._chain.extend, records)
         if self._chain.head_version != before:
             self._changes.notify()

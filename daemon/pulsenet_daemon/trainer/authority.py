@@ -10,22 +10,20 @@ from pulsenet._errors import PulsenetError
 from pulsenet._format.record import Signed
 from pulsenet._store import home
 from pulsenet._store.replica import Replica
-from pulsenet_daemon.mesh.neighbours import Neighbours
+from pulsenet_daemon.mesh.mesh import Mesh
 from pulsenet_daemon.settings import Settings
-from pulsenet_daemon.tasks import Changes
 from pulsenet_daemon.trainer import keyfile, numbers
 
 
 class Authority:
-    def __init__(self, settings: Settings, replica: Replica, neighbours: Neighbours) -> None:
+    def __init__(self, settings: Settings, replica: Replica, mesh: Mesh) -> None:
         data_dir, key_file = settings.data_dir, settings.key_file
         self._noted = keyfile.read_members(key_file).highest if key_file else 0
         self._data_dir, self._replica, self._chain = data_dir, replica, replica.store.chain
-        self._neighbours = neighbours
+        self._neighbours, self._heartbeats = mesh.neighbours, mesh.heartbeats
         self.is_unrecovered = home.is_unrecovered(data_dir)
         self._is_recovering = False  # The next record is to be a recovery.
         self.is_starting = True  # It has yet to ask the members.
-        self.handed_over, self.handovers = 0, Changes()  # The last version tried beside the key.
 
     @property
     def objection(self) -> str | None:
@@ -39,13 +37,18 @@ class Authority:
         return None if self._is_recovering else numbers.objection(known)
 
     @property
+    def rivalry(self) -> str | None:
+        has_rival = self._heartbeats.has_rival
+        return "Another trainer is running with this key. Stop one." if has_rival else None
+
+    @property
     def should_recover(self) -> bool:
         is_forked = any(each.is_forked for each in self._neighbours.linked())
         return bool(self.objection) or (is_forked and not self._is_recovering)
 
     @property
     def highest(self) -> int:
-        """That this folder or the file beside the key shows to be used."""
+        """The highest version that this folder, or the file beside the key, shows to be used."""
         return max(self._taken, self._noted)
 
     @property
@@ -64,7 +67,7 @@ class Authority:
             raise
 
     async def before_learning(self, signed: Signed) -> None:
-        """A later record than any here shows that there may be later ones still."""
+        """Require a recovery if the record is later than any here, since more may exist."""
         if signed.version > self._taken and not self.is_unrecovered:
             await trio.to_thread.run_sync(home.mark_unrecovered, self._data_dir)
             self.is_unrecovered = True
@@ -74,7 +77,7 @@ class Authority:
             raise PulsenetError(objection)
 
     def recovery_version(self) -> int | None:
-        """None for an ordinary next version."""
+        """The number for the next record if it is a recovery, and otherwise None."""
         highest = max([self.highest, *(each.head for each in self._neighbours.linked())])
         return numbers.version_after(highest, time.time()) if self._is_recovering else None
 

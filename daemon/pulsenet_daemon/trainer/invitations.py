@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from pathlib import Path
 
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format import control, invitation
@@ -10,29 +11,29 @@ from pulsenet._format.ticket import Ticket, encode_ticket
 from pulsenet._store import invitations
 from pulsenet._wording import listed
 from pulsenet_daemon.mesh.addresses import for_ticket
-from pulsenet_daemon.node import Node
+from pulsenet_daemon.mesh.mesh import Mesh
 
 log = logging.getLogger("pulsenet.network")
 
 
-def invite(node: Node, secret: bytes, request: control.Invite) -> control.Invited:
+def invite(secret: bytes, data_dir: Path, mesh: Mesh, request: control.Invite) -> control.Invited:
     name = f"guest-{secrets.token_hex(3)}" if request.name is None else request.name
     _check_is_not_trainer(name)
     expires = request.seconds and round(time.time()) + request.seconds
-    generation = node.membership.revocations.next_generation(name)
+    generation = mesh.membership.revocations.next_generation(name)
     credential = invitation.invite(secret, name, expires, generation)
-    invitations.note_invited(node.settings.data_dir, name)
-    met = [entry for entry in node.book if entry.is_pinned or entry.id in node.neighbours]
+    invitations.note_invited(data_dir, name)
+    met = [entry for entry in mesh.book if entry.is_pinned or entry.id in mesh.neighbours]
     # One that this node dials matters most, since this node may take no dial itself.
     met.sort(key=lambda entry: (not entry.is_pinned, not entry.reached, -entry.reachability()))
-    ticket = Ticket(credential, for_ticket(node.transport.addresses, (e.addresses for e in met)))
+    ticket = Ticket(credential, for_ticket(mesh.transport.addresses, (e.addresses for e in met)))
     return control.Invited(name, encode_ticket(ticket), expires, ticket.addresses)
 
 
-async def revoke(node: Node, secret: bytes, name: str) -> control.Revoked:
+async def revoke(secret: bytes, data_dir: Path, mesh: Mesh, name: str) -> control.Revoked:
     _check_is_not_trainer(name)
-    peers = node.fleet.statuses()
-    known = invitations.invited_names(node.settings.data_dir) | {peer.invitation for peer in peers}
+    peers = mesh.roster.statuses()
+    known = invitations.invited_names(data_dir) | {peer.invitation for peer in peers}
     if name not in known:
         if used := {peer.invitation for peer in peers if name in (peer.name, peer.id)}:
             hint = (
@@ -41,8 +42,8 @@ async def revoke(node: Node, secret: bytes, name: str) -> control.Revoked:
         else:
             hint = f"These were made: {listed(known)}." if known else "None has been made."
         raise PulsenetError(f"No invitation is named {name!r}. {hint}")
-    revocation = invitation.Revocation(name, node.membership.revocations.next_generation(name))
-    await node.membership.revoke([invitation.sign_revocation(secret, revocation)])
+    revocation = invitation.Revocation(name, mesh.membership.revocations.next_generation(name))
+    await mesh.membership.revoke([invitation.sign_revocation(secret, revocation)])
     log.info("The invitation %s is revoked.", name)
     return control.Revoked([peer.name for peer in peers if peer.invitation == name])
 

@@ -1,132 +1,188 @@
 """What the trainer's node publishes: a checkpoint, given or watched, its base, and a rollback."""
 
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
 import trio
 
+from pulsenet._checkpoint.folder import Folder
 from pulsenet._checkpoint.source import Source
 from pulsenet._errors import PulsenetError
 from pulsenet._format import control
 from pulsenet._format.budget import NO_BUDGET, Budget
-from pulsenet._format.record import check_labels
+from pulsenet._format.record import Record, check_labels
 from pulsenet._os.pool import OnProgress
 from pulsenet._store.publication import Offer
+from pulsenet._store.replica import Replica
 from pulsenet._store.retention.space import NoRoomError
 from pulsenet._views.budget.view import glob_hints
 from pulsenet._views.cast.rules import parse_dtype
 from pulsenet._views.cast.source import open_checkpoint, source_of
-from pulsenet_daemon.api.locator import held_version
-from pulsenet_daemon.node import Node
-from pulsenet_daemon.tasks import Activity, Backoff, explained
-from pulsenet_daemon.trainer import recovery
-from pulsenet_daemon.trainer.handover import keep_members
+from pulsenet_daemon.mesh.mesh import Mesh
+from pulsenet_daemon.settings import Settings
+from pulsenet_daemon.sync.heads import Heads
+from pulsenet_daemon.sync.journal import Journal
+from pulsenet_daemon.sync.reconciler import Reconciler
+from pulsenet_daemon.tasks import Activity, Backoff, Changes, explained
+from pulsenet_daemon.trainer.authority import Authority
+from pulsenet_daemon.trainer.handover import Handover
 from pulsenet_daemon.trainer.notes import casting_hints
-from pulsenet_daemon.trainer.signer import sign, sign_again
+from pulsenet_daemon.trainer.recovery import Recovery
+from pulsenet_daemon.trainer.signer import Signer
 from pulsenet_daemon.trainer.watch.watcher import Watcher
 
 log = logging.getLogger("pulsenet.node")
 
 
-async def publish(
-    node: Node, secret: bytes, request: control.Publish, descriptors: Mapping[str, int]
-) -> control.Publication:
-    dtype = parse_dtype(request.dtype)
-    async with _turn(node, secret):
-        source = await trio.to_thread.run_sync(
-            source_of, {**node.metadata_files, **descriptors}, dtype
-        )
-        return await _publish(
-            node, secret, dtype, source, request.step, request.labels, request.budget
-        )
+Locate = Callable[[control.Locate], Awaitable[tuple[Record, Folder]]]
 
 
-async def rollback(node: Node, secret: bytes, version: int, held: ExitStack) -> control.Publication:
-    async with node.publishing:
-        await _prepare(node, secret)
-        if version > (head := node.replica.store.chain.head_version):
-            raise PulsenetError(
-                f"There is no version {version} to go back to. "
-                + (f"The newest is {head}." if head else "Nothing is published yet.")
+class Trainer:
+    """The part of a node that has the channel's key."""
+
+    metadata_files: Mapping[str, int] = {}  # The base's config and tokenizer, as open files.
+    watch_fault: str | None = None  # Why the newest watched checkpoint is not published.
+
+    def __init__(
+        self,
+        secret: bytes,
+        settings: Settings,
+        mesh: Mesh,
+        replica: Replica,
+        heads: Heads,
+        reconciler: Reconciler,
+        journal: Journal,
+        changes: Changes,
+    ) -> None:
+        self.secret, self._settings, self._changes = secret, settings, changes
+        self._chain, self.publishing = replica.store.chain, trio.StrictFIFOLock()
+        self.authority = authority = Authority(settings, replica, mesh)
+        heads.before_learning = authority.before_learning
+        self._handover = Handover(settings.data_dir, authority, mesh, changes)
+        self._signer = Signer(
+            secret, settings, mesh, replica, reconciler, journal, authority, self._handover, changes
+        )
+        self._recovery = Recovery(
+            settings.recover, mesh, replica, heads, reconciler, authority, self._signer, changes
+        )
+
+    @property
+    def objection(self) -> str | None:
+        """Why it may not sign. With --recover, one that has just started is already on its way."""
+        objection, rivalry = self.authority.objection, self.authority.rivalry
+        if not objection or (self._settings.recover and self.authority.is_starting):
+            return None
+        return f"{rivalry} {objection}" if rivalry else objection
+
+    async def publish(
+        self, request: control.Publish, descriptors: Mapping[str, int]
+    ) -> control.Publication:
+        dtype = parse_dtype(request.dtype)
+        async with self._turn():
+            source = await trio.to_thread.run_sync(
+                source_of, {**self.metadata_files, **descriptors}, dtype
             )
-        located = await held_version(node, control.Locate(version, None, patient=False), held)
-        try:
-            return await sign_again(node, secret, *located)
-        except NoRoomError as error:
-            raise PulsenetError(
-                f"A rollback needs room for a third copy. {error.remedy}"
-            ) from error
+            return await self._publish(dtype, source, request.step, request.labels, request.budget)
 
+    async def rollback(self, version: int, locate: Locate) -> control.Publication:
+        async with self.publishing:
+            await self._prepare()
+            if version > (head := self._chain.head_version):
+                raise PulsenetError(
+                    f"There is no version {version} to go back to. "
+                    + (f"The newest is {head}." if head else "Nothing is published yet.")
+                )
+            located = await locate(control.Locate(version, None, patient=False))
+            try:
+                return await self._signer.sign_again(*located)
+            except NoRoomError as error:
+                raise PulsenetError(
+                    f"A rollback needs room for a third copy. {error.remedy}"
+                ) from error
 
-async def run(node: Node, secret: bytes) -> None:
-    """What the trainer's node does unasked."""
-    if node.settings.base and node.replica.store.chain.highest:
-        log.info(
-            "A version is published already, so --base only supplies files such as the config."
+    async def recover(self) -> control.Recovered:
+        async with self.publishing:
+            return await self._recovery.recover()
+
+    async def run(self) -> None:
+        """Do what the trainer's node does unasked: publish the base, watch, and recover."""
+        if self._settings.base and self._chain.highest:
+            log.info(
+                "A version is published already, so --base only supplies files such as the config."
+            )
+        backoff = Backoff(first=1, longest=60)
+        async with trio.open_nursery() as nursery:
+            if key_file := self._settings.key_file:
+                nursery.start_soon(self._handover.run, key_file)
+            await self._attempt(is_due=False)
+            if folder := self._settings.watch:
+                offer = partial(self._publish, self._settings.dtype)
+                watcher = Watcher(
+                    folder,
+                    self._settings.dtype,
+                    self.metadata_files,
+                    self._chain,
+                    self._turn,
+                    offer,
+                    self._note_watch_fault,
+                )
+                nursery.start_soon(watcher.run)
+            while self._settings.recover:
+                await self._recovery.until_due()
+                await self._attempt(is_due=True)
+                await trio.sleep(backoff.next_pause())
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        await self._recovery.until_recovered()
+        async with self.publishing:
+            await self._prepare()
+            yield
+
+    async def _attempt(self, is_due: bool) -> None:
+        async with self.publishing:
+            try:
+                with explained():
+                    if is_due and self.authority.should_recover:
+                        await self._recovery.recover()
+                    await self._prepare()
+            except PulsenetError as error:
+                log.error("Nothing is published, and the next publish will try again: %s", error)
+
+    async def _prepare(self) -> None:
+        """Recover if that is due, and publish the base only if the channel has no past."""
+        await self._recovery.settle()
+        if (base := self._settings.base) and self.authority.is_new:
+            dtype = parse_dtype(self._settings.dtype)
+            with ExitStack() as held:
+
+                def open_base(on_progress: OnProgress) -> Source:
+                    return held.enter_context(open_checkpoint(base, dtype, on_progress))
+
+                source = await Activity().run("Converting", open_base)
+                await self._publish(dtype, source, None, {})
+
+    async def _publish(
+        self,
+        dtype: str | None,
+        source: Source,
+        step: int | None,
+        labels: Mapping[str, str],
+        budget: Budget = NO_BUDGET,
+    ) -> control.Publication:
+        if not source.layout.tensors:
+            raise PulsenetError("The checkpoint has no tensors. Save the model again.")
+        budget = budget.over(self._settings.budget)
+        offer = Offer(
+            source, step, check_labels(labels), None, self._settings.refuse_nonfinite, budget
         )
-    backoff = Backoff(first=1, longest=60)
-    async with trio.open_nursery() as nursery:
-        if key_file := node.settings.key_file:
-            nursery.start_soon(keep_members, node, key_file)
-        await _attempt(node, secret, is_due=False)
-        if folder := node.settings.watch:
-            offer = partial(_publish, node, secret, node.settings.dtype)
-            nursery.start_soon(Watcher(node, folder, partial(_turn, node, secret), offer).run)
-        while node.settings.recover:
-            await recovery.until_due(node)
-            await _attempt(node, secret, is_due=True)
-            await trio.sleep(backoff.next_pause())
+        done = await self._signer.sign(offer)
+        hints = [] if dtype else casting_hints(done.record, source.layout)
+        hints += glob_hints(budget, source.layout)
+        return control.Publication(done.record, done.notes + hints)
 
-
-@asynccontextmanager
-async def _turn(node: Node, secret: bytes) -> AsyncIterator[None]:
-    await recovery.until_recovered(node)
-    async with node.publishing:
-        await _prepare(node, secret)
-        yield
-
-
-async def _attempt(node: Node, secret: bytes, is_due: bool) -> None:
-    async with node.publishing:
-        try:
-            with explained():
-                if is_due and node.authority.should_recover:
-                    await recovery.recover(node, secret)
-                await _prepare(node, secret)
-        except PulsenetError as error:
-            log.error("Nothing is published, and the next publish will try again: %s", error)
-
-
-async def _prepare(node: Node, secret: bytes) -> None:
-    """A trainer that takes a channel over must not put the base over newer weights."""
-    await recovery.settle(node, secret)
-    if (base := node.settings.base) and node.authority.is_new:
-        dtype = parse_dtype(node.settings.dtype)
-        with ExitStack() as held:
-
-            def open_base(on_progress: OnProgress) -> Source:
-                return held.enter_context(open_checkpoint(base, dtype, on_progress))
-
-            source = await Activity().run("Converting", open_base)
-            await _publish(node, secret, dtype, source, None, {})
-
-
-async def _publish(
-    node: Node,
-    secret: bytes,
-    dtype: str | None,
-    source: Source,
-    step: int | None,
-    labels: Mapping[str, str],
-    budget: Budget = NO_BUDGET,
-) -> control.Publication:
-    if not source.layout.tensors:
-        raise PulsenetError("The checkpoint has no tensors. Save the model again.")
-    budget = budget.over(node.settings.budget)
-    offer = Offer(source, step, check_labels(labels), None, node.settings.refuse_nonfinite, budget)
-    done = await sign(node, secret, offer)
-    hints = [] if dtype else casting_hints(done.record, source.layout)
-    hints += glob_hints(budget, source.layout)
-    return control.Publication(done.record, done.notes + hints)
+    def _note_watch_fault(self, fault: str | None) -> None:
+        self.watch_fault = fault
+        self._changes.notify()

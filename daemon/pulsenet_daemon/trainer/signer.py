@@ -1,10 +1,8 @@
-"""The one way to a new record, for a checkpoint, a rollback and a recovery alike.
-
-Hold `node.publishing` around each call.
-"""
+"""The one way to a new record, for a checkpoint, a rollback and a recovery alike."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import trio
@@ -16,9 +14,14 @@ from pulsenet._format.control import Publication
 from pulsenet._format.record import Record, Signed
 from pulsenet._os.pool import OnProgress
 from pulsenet._store.publication import Offer, publish
-from pulsenet_daemon.node import Node
-from pulsenet_daemon.sync.journal import Stopwatch
-from pulsenet_daemon.trainer.handover import until_handed_over
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.mesh.mesh import Mesh
+from pulsenet_daemon.settings import Settings
+from pulsenet_daemon.sync.journal import Journal, Stopwatch
+from pulsenet_daemon.sync.reconciler import Reconciler
+from pulsenet_daemon.tasks import Changes
+from pulsenet_daemon.trainer.authority import Authority
+from pulsenet_daemon.trainer.handover import Handover
 from pulsenet_daemon.trainer.notes import surprises
 
 log = logging.getLogger("pulsenet.node")
@@ -26,37 +29,60 @@ log = logging.getLogger("pulsenet.node")
 NOBODY = "No peer answered. If the fleet is up, give a member's address with --peer."
 
 
-async def sign(node: Node, secret: bytes, offer: Offer) -> Publication:
-    replica, authority, stopwatch = node.replica, node.authority, node.journal.start()
+@dataclass
+class Signer:
+    secret: bytes = field(repr=False)
+    settings: Settings
+    mesh: Mesh
+    replica: Replica
+    reconciler: Reconciler
+    journal: Journal
+    authority: Authority
+    handover: Handover
+    changes: Changes
 
-    def prepare() -> Callable[[OnProgress], Signed]:
-        authority.check()  # Peers may have had news meanwhile.
-        every, recovery = node.settings.anchor_every, authority.recovery_version()
-        work = partial(publish, replica, secret, offer, every, recovery=recovery)
-        return partial(_timed, work, stopwatch)
+    async def sign(self, offer: Offer) -> Publication:
+        replica, authority, stopwatch = self.replica, self.authority, self.journal.start()
 
-    authority.check()
-    before = replica.copy.folder.manifest.layout if replica.copy else None
-    signed = await node.reconciler.publish(prepare)
-    with trio.CancelScope(shield=True):
-        await authority.note_signed(signed)
-    node.changes.notify()
-    record = signed.record
-    node.journal.note_published(record, stopwatch)
-    await node.transport.announce(signed.encoded)
-    await until_handed_over(node, record.version)
-    notes = surprises(before, offer.source.layout)
-    if record.nonfinite:
-        notes.append(
-            f"{record.nonfinite:,} weights became NaN or infinite. Peers get them as they are. "
-            "`pulsenet rollback` goes back, and `serve --refuse-nonfinite` prevents it."
-        )
-        log.warning("Version %d: %s", record.version, notes[-1])
-    if (fault := node.conflict or node.rivalry) and not record.is_recovery:
-        notes.append(fault)
-    if record.is_recovery and not any(node.neighbours):
-        notes.append(NOBODY)
-    return Publication(record, notes)
+        def prepare() -> Callable[[OnProgress], Signed]:
+            authority.check()  # Peers may have had news meanwhile.
+            every, recovery = self.settings.anchor_every, authority.recovery_version()
+            work = partial(publish, replica, self.secret, offer, every, recovery=recovery)
+            return partial(_timed, work, stopwatch)
+
+        authority.check()
+        before = replica.copy.folder.manifest.layout if replica.copy else None
+        signed = await self.reconciler.publish(prepare)
+        with trio.CancelScope(shield=True):
+            await authority.note_signed(signed)
+        self.changes.notify()
+        record = signed.record
+        self.journal.note_published(record, stopwatch)
+        await self.mesh.transport.announce(signed.encoded)
+        if self.settings.key_file:
+            await self.handover.until_saved(record.version)
+        notes = surprises(before, offer.source.layout)
+        if record.nonfinite:
+            notes.append(
+                f"{record.nonfinite:,} weights became NaN or infinite. Peers get them as they are. "
+                "`pulsenet rollback` goes back, and `serve --refuse-nonfinite` prevents it."
+            )
+            log.warning("Version %d: %s", record.version, notes[-1])
+        if (fault := self.mesh.neighbours.conflict or authority.rivalry) and not record.is_recovery:
+            notes.append(fault)
+        if record.is_recovery and not any(self.mesh.neighbours):
+            notes.append(NOBODY)
+        return Publication(record, notes)
+
+    async def sign_again(self, record: Record, folder: Folder) -> Publication:
+        """Make an earlier version the next."""
+        with open_all(folder.files) as descriptors:  # Open files are not reused.
+            try:
+                source = await trio.to_thread.run_sync(Source, descriptors)
+                return await self.sign(Offer(source, record.step, record.labels, record))
+            except PulsenetError:
+                self.replica.mark_suspect()  # A damaged copy is then repaired before a retry.
+                raise
 
 
 def _timed(work: Callable[[OnProgress], Signed], stopwatch: Stopwatch, show: OnProgress) -> Signed:
@@ -66,14 +92,3 @@ def _timed(work: Callable[[OnProgress], Signed], stopwatch: Stopwatch, show: OnP
 
     stopwatch.enter("diff")
     return work(on_progress)
-
-
-async def sign_again(node: Node, secret: bytes, record: Record, folder: Folder) -> Publication:
-    """Make an earlier version the next. A copy's files are not reused while they are open."""
-    with open_all(folder.files) as descriptors:
-        try:
-            source = await trio.to_thread.run_sync(Source, descriptors)
-            return await sign(node, secret, Offer(source, record.step, record.labels, record))
-        except PulsenetError:
-            node.replica.mark_suspect()  # So that a damaged copy is repaired before the next try.
-            raise

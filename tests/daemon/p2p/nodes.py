@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from pulsenet_daemon.p2p import listen, open_transport
+from pulsenet_daemon.listener import listen
+from pulsenet_daemon.p2p.host import open_transport
 from pulsenet_daemon.p2p.transport import STATUS_PROTOCOL
 
 TOPIC = "heads"

@@ -7,7 +7,10 @@ import trio.testing
 
 from daemon.p2p.nodes import assert_can_talk, assert_gossip_flows, connect, seed_of, until
 from pulsenet._errors import PulsenetError, UsageError
-from pulsenet_daemon.p2p import addresses, check_address, endpoint_of, listen, peer_id_of
+from pulsenet_daemon.listener import listen
+from pulsenet_daemon.p2p import addresses
+from pulsenet_daemon.p2p.addresses import check_address, endpoint_of
+from pulsenet_daemon.p2p.host import peer_id_of
 from pulsenet_daemon.p2p.transport import LinkError
 
 PEER = "12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"

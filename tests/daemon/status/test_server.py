@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from pulsenet._errors import PulsenetError
-from pulsenet_daemon.status import web
+from pulsenet_daemon.listener import listen
 from pulsenet_daemon.status.web import server
 
 
@@ -74,8 +74,8 @@ async def test_a_request_that_never_ends_is_dropped(mock_clock, connect):
 
 def test_a_port_that_is_taken_is_refused_with_the_option_to_change():
     with (
-        web.listen("127.0.0.1", 0) as first,
+        listen("127.0.0.1", 0) as first,
         pytest.raises(PulsenetError, match=r"is in use.* --http HOST:PORT"),
-        web.listen(*first.getsockname()),
+        listen(*first.getsockname(), "--http"),
     ):
         pass

@@ -63,7 +63,9 @@ WIRE = [
         {"type": "place", "way": [False, "root", 1, "gate", 2], "links": 5, "is_child": True},
     ),
     (
-        wire.Roster((wire.Member(**MEMBER), wire.Member(**MEMBER, **POSITION)), ("old",), True),
+        wire.RosterUpdate(
+            (wire.Member(**MEMBER), wire.Member(**MEMBER, **POSITION)), ("old",), True
+        ),
         {"type": "roster", "changed": [MEMBER, MEMBER | POSITION]}
         | {"gone": ["old"], "is_complete": True},
     ),
@@ -262,7 +264,7 @@ def test_the_fullest_messages_fit_in_what_a_neighbour_will_read():
     member = wire.Member(*[name] * 5, name[0] * wire.MEMBER_REASON_LENGTH, most, most)
     part, last = Part("segments", most, most), limits.SEGMENTS - 1
     for message in (
-        wire.Roster((member,) * wire.ENTRIES_PER_MESSAGE),
+        wire.RosterUpdate((member,) * wire.ENTRIES_PER_MESSAGE),
         wire.Have(part, (last,) * wire.PIECES_PER_MESSAGE),
         wire.RevocationList((bytes(limits.STATEMENT_BYTES),) * wire.ENTRIES_PER_MESSAGE),
     ):

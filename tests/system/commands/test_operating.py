@@ -49,7 +49,7 @@ async def test_the_watchdog_is_fed_only_while_the_node_stirs(monkeypatch, autoju
     ]
     with manager(name) as receiver:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(Notifier().keep_informed, node)
+            nursery.start_soon(Notifier().keep_informed, node, node.changes)
             for _ in range(2):
                 await trio.sleep(100)
                 assert unread(receiver) == [message]

@@ -13,11 +13,10 @@ from pulsenet._checkpoint.source import open_all
 from pulsenet._format import control
 from pulsenet._format.ticket import decode_ticket
 from pulsenet._store import home
-from pulsenet_daemon.api import handlers
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.tasks import explained
-from pulsenet_daemon.trainer import keyfile, publication
+from pulsenet_daemon.trainer import keyfile
 
 
 @contextmanager
@@ -108,12 +107,7 @@ class Cluster:
 
         async def run(task_status):
             with scope:
-                async with (
-                    self.network.open(name, node) as node.transport,
-                    trio.open_nursery() as nursery,
-                ):
-                    if identity.channel_secret:
-                        nursery.start_soon(publication.run, node, identity.channel_secret)
+                async with self.network.open(name, node) as node.mesh.transport:
                     task_status.started()
                     await node.run()
             stopped.set()
@@ -124,7 +118,7 @@ class Cluster:
 
 async def ask(node, request, descriptors=None):
     with explained(), ExitStack() as held:
-        return await handlers.respond(node, request, descriptors or {}, held)
+        return await node.handlers.respond(request, descriptors or {}, held)
 
 
 async def invite(trainer, name=None, seconds=None):

@@ -70,7 +70,7 @@ async def test_a_peer_that_withholds_what_it_offers_is_routed_around(
     trainer, mute = await cluster.trainer(), await cluster.peer("mute")
     await cluster.publish(trainer)
     await cluster.expect(mute)
-    monkeypatch.setattr(mute._conversations.server, "serve", lambda *_: trio.sleep_forever())
+    monkeypatch.setattr(mute._conversations.uploader, "serve", lambda *_: trio.sleep_forever())
     cluster.network.cut("trainer", "peer")
     peer = await cluster.peer(via=["mute"])
     await trio.sleep(2)

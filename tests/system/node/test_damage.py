@@ -102,11 +102,11 @@ async def test_only_the_bad_segments_are_fetched_when_the_anchor_is_gone_too(
     _, peer = await following(cluster)
     for segment in stored(peer, "segments"):
         segment.unlink()
-    before = peer.transport.bytes_received
+    before = peer.mesh.transport.bytes_received
     (copy_of(peer) / "model-00002-of-00002.safetensors").unlink()
     await trio.sleep(3)
     await cluster.expect(peer)
-    assert 50_000 < peer.transport.bytes_received - before < 75_000  # Of 140,000 for all.
+    assert 50_000 < peer.mesh.transport.bytes_received - before < 75_000  # Of 140,000 for all.
 
 
 async def test_damage_that_cannot_be_repaired_is_withdrawn_and_explained(cluster, autojump_clock):
@@ -227,12 +227,12 @@ async def test_nor_does_it_when_the_record_is_damaged_and_the_link_has_gone(
 
 async def test_a_damaged_patch_is_fetched_again_rather_than_the_weights(cluster, autojump_clock):
     _, peer = await following(cluster)
-    before = peer.transport.bytes_received
+    before = peer.mesh.transport.bytes_received
     flip_byte(stored(peer, "patches")[-1])
     shutil.rmtree(copy_of(peer))
     await trio.sleep(3)
     await cluster.expect(peer)
-    assert 500 < peer.transport.bytes_received - before < 5000
+    assert 500 < peer.mesh.transport.bytes_received - before < 5000
 
 
 async def test_a_trainer_with_room_for_two_anchors_goes_on(cluster, autojump_clock, monkeypatch):

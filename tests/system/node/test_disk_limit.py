@@ -123,11 +123,11 @@ async def test_a_tight_trainer_does_not_trade_its_newest_patch_for_an_anchor(
     trainer, peer = await cluster.trainer(max_disk=round(models * DENSE)), await cluster.peer()
     await cluster.publish(trainer)
     await cluster.expect(peer)
-    before, patches = peer.transport.bytes_received, 0
+    before, patches = peer.mesh.transport.bytes_received, 0
     for _ in range(6):
         patches += (await cluster.publish(trainer, pause=2)).patch_bytes
         await cluster.expect(peer, seconds=30)
-    assert peer.transport.bytes_received - before < 1.5 * patches
+    assert peer.mesh.transport.bytes_received - before < 1.5 * patches
 
 
 async def test_a_rollback_that_does_not_fit_gives_a_limit_that_will_do(cluster, autojump_clock):
@@ -230,4 +230,4 @@ async def test_a_copy_with_no_anchor_is_not_downloaded_again_for_a_small_loss(
     await cluster.stop(peer)
     flip_byte(stored(peer, kind)[-1])
     await cluster.expect(peer := await cluster.peer(max_disk=limit))
-    assert peer.transport.bytes_received < DENSE / 100
+    assert peer.mesh.transport.bytes_received < DENSE / 100

@@ -19,7 +19,7 @@ from system.node.cluster import ask, invite, wait
 
 
 def linked(node):
-    return {each.id for each in node.neighbours}
+    return {each.id for each in node.mesh.neighbours}
 
 
 async def fleet_of(node):
@@ -80,9 +80,9 @@ async def test_peers_that_have_no_other_way_all_stay_on_the_trainer(cluster, aut
     trainer = await cluster.trainer()
     await cluster.peers(count)
     await trio.sleep(1)
-    links = list(trainer.neighbours)
+    links = list(trainer.mesh.neighbours)
     await trio.sleep(20)
-    assert (len(links), list(trainer.neighbours)) == (count, links)
+    assert (len(links), list(trainer.mesh.neighbours)) == (count, links)
 
 
 async def test_a_full_node_sends_a_member_on_to_others(cluster, autojump_clock, monkeypatch):
@@ -216,7 +216,7 @@ def test_a_node_that_remembers_many_members_is_set_up_before_any_event_loop_runs
     ticket = Ticket(invitation.invite(secret, "guest"), ("/memory/t/p2p/t",))
     home.save_contacts(tmp_path, tuple(home.Known(Contact(n, "relay", ())) for n in "abcdefghijkl"))
     settings = Settings(role="inference", name="a", data_dir=tmp_path, weights_dir=tmp_path)
-    assert len(list(Node(settings, home.Identity(secret, ticket), "me").book)) == 13
+    assert len(list(Node(settings, home.Identity(secret, ticket), "me").mesh.book)) == 13
 
 
 async def test_a_member_that_lags_for_long_says_what_it_is_doing(cluster, autojump_clock):

@@ -16,10 +16,10 @@ async def test_a_current_peer_receives_little_more_than_each_patch(cluster, auto
     await cluster.publish(trainer)
     await cluster.expect(peer)
     for _ in range(7):
-        before = peer.transport.bytes_received
+        before = peer.mesh.transport.bytes_received
         record = await cluster.publish(trainer)
         await cluster.expect(peer)
-        assert 0 <= peer.transport.bytes_received - before - record.patch.size < 2000
+        assert 0 <= peer.mesh.transport.bytes_received - before - record.patch.size < 2000
     assert (peer.status().state, peer.status().repairs) == ("current", 0)
 
 
@@ -28,7 +28,10 @@ async def test_a_join_takes_the_anchor_and_the_patches_since(cluster, autojump_c
     record = await cluster.publish(trainer, steps=4)
     peer = await cluster.peer()
     await cluster.expect(peer)
-    assert peer.transport.bytes_received < 0.7 * record.dense_bytes + 3 * record.patch_bytes + 5000
+    assert (
+        peer.mesh.transport.bytes_received
+        < 0.7 * record.dense_bytes + 3 * record.patch_bytes + 5000
+    )
     assert peer.replica.holdings.anchors == (1,)
 
 
@@ -44,7 +47,7 @@ async def test_a_returning_peer_takes_patches_unless_they_are_gone(
     peer = await cluster.peer()
     await cluster.expect(peer)
     least, most = share_of_dense
-    assert least < peer.transport.bytes_received / record.dense_bytes < most
+    assert least < peer.mesh.transport.bytes_received / record.dense_bytes < most
 
 
 async def test_a_line_of_peers_converges_with_no_gossip(cluster, autojump_clock):
@@ -57,7 +60,7 @@ async def test_a_line_of_peers_converges_with_no_gossip(cluster, autojump_clock)
     last = await cluster.peer("c", via=["b"])
     await cluster.publish(trainer, steps=3)
     await cluster.expect(last)
-    assert [each.id for each in last.neighbours] == ["b"]
+    assert [each.id for each in last.mesh.neighbours] == ["b"]
 
 
 async def test_gossip_alone_tells_of_the_head(cluster, autojump_clock):

@@ -47,7 +47,7 @@ async def test_a_revoked_ticket_is_shut_out_by_every_member(cluster, autojump_cl
 async def test_a_host_that_ignores_its_revocation_gets_nothing_either(cluster, autojump_clock):
     trainer, _, members = await with_members(cluster)
     for member in members:
-        member.membership.learn = lambda _: trio.sleep(0)
+        member.mesh.membership.learn = lambda _: trio.sleep(0)
     await ask(trainer, control.Revoke("guest"))
     await cluster.publish(trainer, pause=20)
     assert [member.status().version for member in members] == [1, 1]
@@ -93,7 +93,7 @@ async def test_a_revocation_that_the_trainer_did_not_sign_counts_for_nothing(
 ):
     trainer, peer, members = await with_members(cluster)
     forged = invitation.sign_revocation(signing.new_secret(), invitation.Revocation("guest", 0))
-    peer.membership.revocations.signed = {"guest": forged}
+    peer.mesh.membership.revocations.signed = {"guest": forged}
     await cluster.publish(trainer, pause=2)
     for member in members:
         await cluster.expect(member)
@@ -115,7 +115,7 @@ async def test_a_mistaken_name_revokes_nothing(cluster, autojump_clock, name, er
         await ask(trainer, control.Revoke(name))
     with pytest.raises(PulsenetError, match="Only the trainer can revoke"):
         await ask(peer, control.Revoke("guest"))
-    assert trainer.membership.revocations.signed == {}
+    assert trainer.mesh.membership.revocations.signed == {}
 
 
 async def test_a_revoked_host_that_can_dial_nobody_is_told_by_those_who_dial_it(

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[3]
 
 
 async def get(node, path):
-    return await Routes(node).answer(path)
+    return await Routes(node.reporter).answer(path)
 
 
 async def scrape(node):
@@ -87,9 +87,9 @@ async def test_probes_and_scrapes_do_not_call_for_the_roster_and_the_status_does
         for path in "/metrics", "/readyz", "/healthz":
             await get(peer, path)
     await trio.sleep(2)
-    assert not any(each.is_watching for node in (trainer, *peers) for each in node.neighbours)
+    assert not any(each.is_watching for node in (trainer, *peers) for each in node.mesh.neighbours)
     assert len(json.loads((await get(peers[0], "/status")).body)["peers"]) == 3
-    assert any(each.is_watching for each in trainer.neighbours)
+    assert any(each.is_watching for each in trainer.mesh.neighbours)
 
 
 async def test_the_metrics_are_those_of_the_manual_and_cover_the_alerts_and_the_dashboard(

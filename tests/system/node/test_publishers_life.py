@@ -113,11 +113,11 @@ async def test_a_job_goes_on_elsewhere_with_its_key_file_and_peers_download_noth
     await trio.sleep(10)
     assert (moved.status().state, moved.status().reason[:21]) == ("stuck", "The key has been used")
 
-    before = peer.transport.bytes_received
+    before = peer.mesh.transport.bytes_received
     record = await restore(cluster, moved, control.Recover())
     assert (record.version > JUMP, record.restores, record.changed) == (True, 3, 0)
     await cluster.expect(peer)
-    assert peer.transport.bytes_received - before < record.dense_bytes / 20
+    assert peer.mesh.transport.bytes_received - before < record.dense_bytes / 20
     assert (await cluster.publish(moved)).version == record.version + 1
     for node in peer, moved, await cluster.peer("late", await invite(moved)):
         await cluster.expect(node)
@@ -162,7 +162,7 @@ async def test_a_seed_still_spares_the_download_after_the_job_has_moved(
     await lose(cluster, trainer)
     record = await cluster.publish(await cluster.trainer(**settings), pause=2)
     await cluster.expect(late := await cluster.peer("late", seed=settings["base"]))
-    assert late.transport.bytes_received < record.dense_bytes / 5
+    assert late.mesh.transport.bytes_received < record.dense_bytes / 5
 
 
 async def test_a_recovery_that_nobody_answered_is_the_next_publish(

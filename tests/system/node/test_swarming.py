@@ -84,7 +84,7 @@ async def test_a_site_that_lags_together_pulls_one_copy_from_those_who_have_it(
 
 async def test_a_gateway_that_cannot_fetch_hands_its_site_to_another(cluster, autojump_clock):
     trainer, peers, _, _ = await following(cluster, 4, lambda name: name == "trainer")
-    (gateway,) = [peer for peer in peers if peer.tree.is_gateway]
+    (gateway,) = [peer for peer in peers if peer.mesh.tree.is_gateway]
     gateway.replica.store.patches.begin = lambda *_: os.stat("/dev/null/full")  # noqa: PTH116
     peers.remove(gateway)
     await step(cluster, trainer, peers)
@@ -179,7 +179,7 @@ async def test_max_upload_holds_for_all_neighbours_together(cluster, autojump_cl
     cluster.network.behind_nat = {"peer-0", "peer-1"}
     trainer, peers = await cluster.trainer(max_upload=RATE), await cluster.peers(2)
     await cluster.publish(trainer, pause=10)
-    assert 0.9 < trainer.transport.bytes_sent / (10 * RATE) < 1.05
+    assert 0.9 < trainer.mesh.transport.bytes_sent / (10 * RATE) < 1.05
     for peer in peers:
         await cluster.expect(peer, seconds=30)
 
@@ -210,6 +210,6 @@ async def test_a_request_of_a_later_release_is_only_declined(cluster, autojump_c
         pass
 
     _, (peer,), _, _ = await following(cluster, 1)
-    (trainer,) = peer.neighbours
+    (trainer,) = peer.mesh.neighbours
     assert await trainer.ask(GetLater(), 100) == wire.NOT_HELD
     assert await trainer.ask(wire.GetRecords(1, 1), 10_000)

@@ -181,7 +181,7 @@ async def test_a_file_system_that_hangs_does_not_hold_a_stop_up(tmp_path, monkey
     node.replica.store.chain.head_version = 0
     monkeypatch.setattr(survey, "survey", hang)
     with trio.CancelScope() as scope:
-        await Watcher(node, tmp_path, None, None).run()
+        await Watcher(tmp_path, None, {}, node.replica.store.chain, None, None, None).run()
     assert not ended
     stopped.set()
 
@@ -191,7 +191,7 @@ async def test_it_skips_to_the_newest_and_a_restart_repeats_nothing(cluster, sav
         await saver.save(f"checkpoint-{step}", step)
     trainer = await cluster.trainer(watch=saver.folder)
     assert await steps(trainer) == [10]
-    async with trainer.publishing:
+    async with trainer.trainer.publishing:
         for step in 11, 12:
             await saver.save(f"checkpoint-{step}", step)
             await trio.sleep(1)
@@ -292,7 +292,7 @@ async def test_prime_rl_gets_its_config_from_the_base(cluster, saver, autojump_c
     (base / "config.json").write_text('{"torch_dtype": "float32"}')
     with ExitStack() as stack:
         trainer = await cluster.trainer(watch=saver.folder, base=base, dtype="bf16")
-        trainer.metadata_files = stack.enter_context(
+        trainer.trainer.metadata_files = stack.enter_context(
             open_all({"config.json": base / "config.json"})
         )
         for step in 1, 2, 3:

@@ -92,7 +92,7 @@ async def partition(world, promises):
 async def freeze(world, promises):
     """As others see it: its links stay open, and nothing moves on them."""
     host, stall = world.any_host(), Bottleneck(1e9)
-    stall.book(1e9 * (seconds := world.duration()))
+    stall.mesh.book(1e9 * (seconds := world.duration()))
     with _entry(world.bottlenecks, host, stall):
         await trio.sleep(seconds)
 
@@ -209,7 +209,7 @@ async def jump_clock(world, promises):
 
 async def _announce(host, message):
     if host.node:
-        await host.node.transport.announce(message)
+        await host.node.mesh.transport.announce(message)
 
 
 async def _in_a_transfer(world, host):
@@ -220,7 +220,7 @@ async def _in_a_transfer(world, host):
 
 
 def _hang_up(host):
-    for link in host.node.transport.links.values() if host.node else ():
+    for link in host.node.mesh.transport.links.values() if host.node else ():
         link.close()
 
 

@@ -185,7 +185,7 @@ class Promises:
         if node := host.node:
             status = node.status()
             is_behind = status.head and (status.version != status.head or not status.path)
-            is_alone = not node.transport.links and status.role != "trainer"
+            is_alone = not node.mesh.transport.links and status.role != "trainer"
             if (is_behind or is_alone) and not status.reason:
                 mute = node, status.version, status.progress and status.progress.done
         if self._is_new(host, "mute", mute) or not mute:

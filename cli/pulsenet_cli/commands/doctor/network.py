@@ -28,14 +28,13 @@ def check_port(exam: Examination) -> Iterator[Finding]:
         else:
             yield Finding("ok", detail)
         return
-    from pulsenet_daemon import p2p
-    from pulsenet_daemon.status import web
+    from pulsenet_daemon.listener import listen
 
-    listen, http = exam.chosen["listen"].value, exam.chosen["http"].value
-    with p2p.listen(*listen):
-        yield Finding("ok", f"Port {listen[1]} on {listen[0]} is free.")
+    place, http = exam.chosen["listen"].value, exam.chosen["http"].value
+    with listen(*place):
+        yield Finding("ok", f"Port {place[1]} on {place[0]} is free.")
         if http:
-            with web.listen(*http):
+            with listen(*http, "--http"):
                 yield Finding("ok", f"Port {http[1]} on {http[0]} is free, for --http.")
 
 

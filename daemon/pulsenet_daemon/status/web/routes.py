@@ -9,9 +9,8 @@ from itertools import islice
 import trio
 
 from pulsenet._format import control
-from pulsenet_daemon.api import waits
-from pulsenet_daemon.node import Node
 from pulsenet_daemon.status import metrics, summary
+from pulsenet_daemon.status.reporter import Reporter
 from pulsenet_daemon.status.web.page import page
 from pulsenet_daemon.status.web.server import Reply, plain
 from pulsenet_daemon.sync.journal import VERSIONS_KEPT
@@ -20,8 +19,8 @@ _ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "im
 
 
 class Routes:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
         # What costs more with the fleet's size takes turns, so that the node's own work goes on.
         self._turn = trio.Lock()
         self._assets = {
@@ -30,31 +29,31 @@ class Routes:
         }
 
     async def answer(self, path: str) -> Reply:
-        node = self._node
+        reporter = self._reporter
         match path:
             case "/healthz":
                 return plain("ok")
             case "/readyz":
-                if unready := waits.unreadiness(node):
+                if unready := reporter.health.unreadiness():
                     return plain(control.printable(unready), HTTPStatus.SERVICE_UNAVAILABLE)
                 return plain("ok")
             case "/metrics":
                 async with self._turn:
-                    return Reply(metrics.exposition(node), metrics.CONTENT_TYPE)
+                    return Reply(metrics.exposition(reporter), metrics.CONTENT_TYPE)
             case "/status":
-                await node.call_for_roster()
+                await reporter.mesh.roster.gather()
                 async with self._turn:
-                    fields = summary.fields(node.status())
+                    fields = summary.fields(reporter.status())
                     return Reply(f"{json.dumps(fields)}\n".encode(), "application/json")
             case "/":
-                await node.call_for_roster()
+                await reporter.mesh.roster.gather()
                 async with self._turn:
                     return Reply(await self._page(), "text/html; charset=utf-8")
         paths = "Not found. There are /, /status, /metrics, /healthz and /readyz."
         return self._assets.get(path) or plain(paths, HTTPStatus.NOT_FOUND)
 
     async def _page(self) -> bytes:
-        node = self._node
-        newest = islice(node.replica.store.chain.history(), VERSIONS_KEPT)
+        reporter = self._reporter
+        newest = islice(reporter.replica.store.chain.history(), VERSIONS_KEPT)
         records = await trio.to_thread.run_sync(lambda: [*newest])
-        return page(node.status(), reversed(records), node.journal.entries, time.time())
+        return page(reporter.status(), reversed(records), reporter.journal.entries, time.time())

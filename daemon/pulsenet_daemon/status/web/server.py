@@ -3,18 +3,20 @@
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import NamedTuple
 
 import h11
 import trio
 
+from pulsenet_daemon.listener import serve_connections
+
 log = logging.getLogger("pulsenet.web")
 
 MOST_CONNECTIONS = 64
 REQUEST_BYTES = 16 << 10
 CONNECTION_SECONDS = 10
-_ACCEPT_PAUSE_SECONDS = 0.1
 
 _POLICY = (
     "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
@@ -43,31 +45,13 @@ def plain(text: str, status: int = HTTPStatus.OK) -> Reply:
 
 
 async def serve(listener: socket.socket, answer: Answer) -> None:
-    """When it is full, the oldest connection makes room, so idle ones cannot starve a probe."""
-    connections: list[trio.CancelScope] = []
+    async def attend(stream: trio.SocketStream) -> None:
+        with stream.socket, suppress(OSError, trio.BrokenResourceError):  # The client may go.
+            await _attend(stream, answer)
 
-    async def attend(stream: trio.SocketStream, scope: trio.CancelScope) -> None:
-        try:
-            with stream.socket, scope:
-                await _attend(stream, answer)
-        except (OSError, trio.BrokenResourceError):
-            pass  # The client has gone.
-        finally:
-            if scope in connections:
-                connections.remove(scope)
-
-    with trio.socket.from_stdlib_socket(listener.dup()) as accepting:
-        async with trio.open_nursery() as nursery:
-            while True:
-                try:
-                    stream = trio.SocketStream((await accepting.accept())[0])
-                except OSError:  # Out of file descriptors, most likely.
-                    await trio.sleep(_ACCEPT_PAUSE_SECONDS)
-                    continue
-                if len(connections) >= MOST_CONNECTIONS:
-                    connections.pop(0).cancel()
-                connections.append(trio.move_on_after(CONNECTION_SECONDS))
-                nursery.start_soon(attend, stream, connections[-1])
+    host, port = listener.getsockname()[:2]
+    log.info("The status page is at http://%s:%d/", f"[{host}]" if ":" in host else host, port)
+    await serve_connections(listener, attend, MOST_CONNECTIONS, CONNECTION_SECONDS)
 
 
 async def _attend(stream: trio.SocketStream, answer: Answer) -> None:

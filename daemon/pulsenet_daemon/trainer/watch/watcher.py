@@ -16,8 +16,8 @@ import trio
 from pulsenet._checkpoint.source import Source
 from pulsenet._errors import PulsenetError
 from pulsenet._format.control import Publication, sendable
+from pulsenet._store.chain import Chain
 from pulsenet._views.cast.rules import parse_dtype
-from pulsenet_daemon.node import Node
 from pulsenet_daemon.tasks import Activity, Backoff, explained
 from pulsenet_daemon.trainer.watch import readiness, survey
 from pulsenet_daemon.trainer.watch.readiness import Mark, Patience, Sighting
@@ -69,8 +69,18 @@ class _Candidate:
 
 
 class Watcher:
-    def __init__(self, node: Node, folder: Path, turn: Turn, offer: Offer) -> None:
-        self._node, self._folder, self._turn, self._offer = node, folder, turn, offer
+    def __init__(
+        self,
+        folder: Path,
+        dtype: str | None,
+        metadata_files: Mapping[str, int],
+        chain: Chain,
+        turn: Turn,
+        offer: Offer,
+        on_fault: Callable[[str | None], None],
+    ) -> None:
+        self._folder, self._dtype, self._metadata_files = folder, dtype, metadata_files
+        self._chain, self._turn, self._offer, self._on_fault = chain, turn, offer, on_fault
         self._seen: list[Sighting] = []
         self._candidates: list[_Candidate] = []  # The newest first.
         self._taken: Sighting | None = None
@@ -110,7 +120,7 @@ class Watcher:
         await self._look()
 
     async def _look(self) -> None:
-        chain = self._node.replica.store.chain
+        chain = self._chain
         if (head := chain.head_version) != self._marked_at:
             self._mark = await trio.to_thread.run_sync(
                 lambda: readiness.mark_of(chain.everything())
@@ -128,18 +138,18 @@ class Watcher:
                 if not candidate or candidate.look != look:
                     candidate = _Candidate(look, trio.current_time())
                 candidate.patience = readiness.patience(
-                    look.sighting, self._seen, self._taken, self._mark, self._node.metadata_files
+                    look.sighting, self._seen, self._taken, self._mark, self._metadata_files
                 )
                 self._candidates.append(candidate)
 
     async def _try(self, candidate: _Candidate) -> bool:
-        node, look = self._node, candidate.look
+        look = candidate.look
         mark = readiness.mark_after(look.sighting, self._seen, self._mark)
         try:
             with explained(), ExitStack() as held:
                 step = await trio.to_thread.run_sync(survey.step_of, look)
-                dtype = parse_dtype(node.settings.dtype)
-                opening = partial(survey.open_seen, look, node.metadata_files, dtype, held)
+                dtype = parse_dtype(self._dtype)
+                opening = partial(survey.open_seen, look, self._metadata_files, dtype, held)
                 source = await Activity().run("Opening", opening)
                 done = await self._offer(source, step, {readiness.LABEL: mark.label})
         except PulsenetError as error:
@@ -158,8 +168,7 @@ class Watcher:
                 log.warning("%s", fault)
         if faults != self._faults:
             self._faults = faults
-            self._node.watch_fault = next(iter(faults), None)
-            self._node.changes.notify()
+            self._on_fault(next(iter(faults), None))
 
 
 def _unpublished(candidate: _Candidate) -> str:

@@ -1,0 +1,90 @@
+"""Whether a node is well and ready, and if it is not, why."""
+
+from dataclasses import dataclass
+
+from pulsenet._format.control import sendable
+from pulsenet._format.wire import State
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.engines.group import Engines
+from pulsenet_daemon.mesh.mesh import Mesh
+from pulsenet_daemon.status.state import Facts, condition
+from pulsenet_daemon.sync.heads import Heads
+from pulsenet_daemon.sync.reconciler import Reconciler
+from pulsenet_daemon.trainer.publication import Trainer
+
+
+@dataclass
+class Health:
+    max_lag: int
+    mesh: Mesh
+    replica: Replica
+    heads: Heads
+    reconciler: Reconciler
+    engines: Engines
+    trainer: Trainer | None
+
+    @property
+    def verified(self) -> int | None:
+        return current.record.version if (current := self.replica.current) else None
+
+    @property
+    def had(self) -> int | None:
+        """The version that counts for a wait: the served one, if the node has an engine."""
+        return self.engines.serving if self.engines else self.verified
+
+    @property
+    def is_in_touch(self) -> bool:
+        return bool(self.trainer) or any(self.mesh.neighbours)
+
+    @property
+    def has_asked_around(self) -> bool:
+        """Whether the members have been tried. Until then, the head may be long out of date."""
+        return self.is_in_touch or self.mesh.dialer.all_failed
+
+    @property
+    def fault(self) -> str | None:
+        mesh, trainer = self.mesh, self.trainer
+        own = mesh.membership.fault or self.reconciler.fault or self.heads.fault
+        of_chain = mesh.neighbours.conflict or (trainer.objection if trainer else None)
+        return own or of_chain or self.engines.fault or (trainer.watch_fault if trainer else None)
+
+    def condition(self) -> tuple[State, str | None]:
+        copy, count = self.replica.copy, len(list(self.mesh.neighbours))
+        facts = Facts(
+            is_trainer=bool(self.trainer),
+            head=self.heads.newest,
+            version=copy.record.version if copy else None,
+            damaged=bool(copy and copy.damaged_files),
+            fault=self.fault,
+            is_unserved=self.had != self.verified,
+            idle_seconds=self.reconciler.idle_seconds,
+            neighbours=count,
+            dial_error=None if count else self.mesh.dialer.error,
+            trainer=None if self.trainer else self.mesh.heartbeats.trainer,
+            is_taken_over=bool(self.trainer and self.trainer.authority.is_unrecovered),
+            last_linked=self.replica.store.chain.head_version,
+        )
+        state, reason = condition(facts)
+        return state, reason and sendable(reason)
+
+    def unreadiness(self) -> str | None:
+        """Why the node is not ready, if it is not."""
+        oldest = max((self.heads.newest or 1) - self.max_lag, 1)
+        return self.unconfirmed() or self.lack(self.had, oldest)
+
+    def unconfirmed(self) -> str | None:
+        """Why the node's head may not be the channel's, if it may not."""
+        if not self.is_in_touch:
+            return f"No neighbour has confirmed the head. {self.condition()[1]}"
+        return self.mesh.neighbours.conflict
+
+    def lack(self, had: int | None, version: int) -> str | None:
+        """Why the node has only `had`, if that is older than `version`."""
+        if had and had >= version:
+            return None
+        state, reason = self.condition()
+        if state == "current":
+            reason = reason or "Nothing newer is published yet."
+        has = f"version {had}, not {version}" if had else "no version"
+        verb = "has" if had == self.verified else "serves"
+        return f"This node {verb} {has}, and is {state}. {reason or ''}".strip()
