@@ -57,10 +57,7 @@ def from_disk(
 
 
 def from_node(client: Client, last: int, note: Note) -> Iterator[Opened]:
-    """Open the node's last versions.
-
-    Each version is copied out, since holding several would make the node drop its history.
-    """
+    """Open copies of the node's last versions. Holding them would make it drop its history."""
     records = client.call(control.GetLog(None, last), control.Log).records[::-1]
     if len(records) < 2:
         raise _too_few("a single version" if records else "no version")
@@ -96,10 +93,7 @@ def _exported_if_kept(client: Client, records: Sequence[Record]) -> list[Opened]
 
 
 def _exported(client: Client, record: Record) -> Opened:
-    """Export a version and open its files.
-
-    The files have no names by the time that they are read, so no crash leaves them behind.
-    """
+    """Export a version as open, unlinked files, which no crash can leave behind."""
     with tempfile.TemporaryDirectory(prefix="pulsenet-") as temporary:
         folder, held = Path(temporary), ExitStack()
         versions.export(client, folder, record.version, None)
@@ -109,11 +103,7 @@ def _exported(client: Client, record: Record) -> Opened:
 
 
 def _expanded(path: Path, is_alone: bool, note: Note) -> list[Path]:
-    """The checkpoints that a path stands for.
-
-    A trainer's folder may hold the final model too, and stands for that when it is one of several
-    paths.
-    """
+    """The checkpoints at a path. Among several, a folder with a model of its own means that one."""
     if not path.is_dir() or (path / "model_index.json").exists():
         return [path]
     if _has_weights(path) and not is_alone:

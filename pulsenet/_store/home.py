@@ -185,10 +185,7 @@ def _read_identity(folder: Path) -> Identity | None:
 
 
 def keys_agree(identity: Identity) -> bool:
-    """Whether the secrets match the ticket's public keys.
-
-    A damaged key is still a key, and with it a trainer would invite hosts to another channel.
-    """
+    """Whether the secrets match the ticket. A damaged key would sign for another channel."""
     member, secret = identity.ticket.credential, identity.channel_secret
     invited = invitation.verify_invitation(member.channel, member.invitation)
     owns_channel = secret is None or signing.public_key(secret) == member.channel

@@ -139,9 +139,6 @@ class Store:
         manifest = Manifest(layout, b"".join(segment_hash for segment_hash, _ in packed))
         return manifest, sum(dict(packed).values())
 
-    def is_whole(self, manifest: Manifest) -> bool:
-        return _hashes(manifest) <= self.segments.hashes()
-
     def add_anchor(self, version: int, manifest: Manifest, chunk_size: int | None = None) -> None:
         self.segments.sync(_hashes(manifest))
         self.anchors.put(version, manifest.encode(), chunk_size)
@@ -149,7 +146,7 @@ class Store:
 
     def keep_if_whole(self, record: Record, manifest: Manifest) -> None:
         """Make an anchor of a version that was downloaded, if all of it was."""
-        if self.is_whole(manifest):
+        if _hashes(manifest) <= self.segments.hashes():
             self.add_anchor(record.version, manifest, record.manifest.chunk_size)
 
     def whole_anchors(self) -> set[int]:

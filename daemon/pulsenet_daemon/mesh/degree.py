@@ -36,10 +36,7 @@ def seeks_any(links: Sequence[LinkFacts]) -> bool:
 
 
 def seeks_close(links: Sequence[LinkFacts]) -> bool:
-    """Whether it wants more links within its site.
-
-    A site's hosts must be linked among themselves to share what one of them has fetched.
-    """
+    """Whether it wants more links within its site, whose hosts share what one has fetched."""
     return len(links) < CROWD and sum(link.is_close for link in links) < _CLOSE_WANTED
 
 
@@ -50,10 +47,7 @@ def seeks_far(links: Sequence[LinkFacts]) -> bool:
 
 
 def chance_to_leave(link: LinkFacts, others: Sequence[LinkFacts], is_gateway: bool = True) -> float:
-    """The probability of leaving a link in one tick.
-
-    For one tick. All decide alone, so each goes only with the share that is too many.
-    """
+    """The chance to leave a link this tick. All decide alone, so it is the surplus share."""
     ways = [other for other in others if not other.is_child]
     if link.is_near:
         has_like = sum(way.is_near for way in ways) >= _NEAR_WAYS_KEPT

@@ -119,11 +119,8 @@ class Dialer:
         if degree.seeks_any(links):
             return _likeliest(free)
         # Each side of a partition soon has links enough, and would never look for the other.
-        if (
-            not self._tree.reaches_trainer
-            and self._probing.is_due
-            and len(links) < 2 * degree.CROWD
-        ):
+        has_room = len(links) < 2 * degree.CROWD
+        if has_room and self._probing.is_due and not self._tree.reaches_trainer:
             self._probing.next_pause()
             return random.choice(free)
         return None

@@ -47,10 +47,7 @@ class Heartbeats:
         self._began = trio.current_time()
 
     def beat(self, secret: bytes, is_last: bool = False) -> None:
-        """Sign a heartbeat if one is due. Call it at every tick.
-
-        Call it at every tick. The clock only saves it from starting below an earlier run.
-        """
+        """Sign a heartbeat if one is due. The wall clock only keeps it above an earlier run's."""
         if is_last or trio.current_time() >= self._own_at + BEAT_SECONDS:
             number = max(time.time_ns() // 1_000_000, self._newest.number + 1)
             heartbeat = Heartbeat(number, is_last)

@@ -36,10 +36,7 @@ class Membership:
 
     @property
     def fault(self) -> str | None:
-        """Why this node's own invitation no longer holds, if it does not.
-
-        While any neighbour keeps this node, it is this host's clock that is wrong.
-        """
+        """Why this node is shut out. While a neighbour keeps it, only its own clock is wrong."""
         return None if any(self._neighbours) else self.fault_of(self.invitation, time.time())
 
     def fault_of(self, invitation: Invitation, now: float) -> str | None:

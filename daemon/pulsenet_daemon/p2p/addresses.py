@@ -72,12 +72,8 @@ def endpoint_of(host: str, port: int) -> str:
     """An endpoint to advertise: an address without its peer id."""
     kind = next((kind for kind in ("ip4", "ip6", "dns") if _is_host(kind, host)), None)
     is_bad_ip = kind == "dns" and host.replace(".", "").isdigit()
-    if (
-        not kind
-        or is_bad_ip
-        or len(host) > 253
-        or (kind != "dns" and ip_address(host).is_unspecified)
-    ):
+    is_wildcard = kind in ("ip4", "ip6") and ip_address(host).is_unspecified
+    if not kind or is_bad_ip or is_wildcard or len(host) > 253:
         raise UsageError(
             f"Others cannot dial {host[:80]!r}. Give --advertise this host's public IP or name."
         )

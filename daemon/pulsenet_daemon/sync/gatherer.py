@@ -164,10 +164,7 @@ class Gatherer:
     async def _carry_forward(
         self, route: Route, wanted: Sequence[Segment], room: int
     ) -> dict[int, Replay]:
-        """Replays that patch the segments of earlier, unfinished downloads up to the target.
-
-        A step changes nearly every segment, so those of a lost anchor count only by patching.
-        """
+        """Replays that patch earlier downloads up to the target, as few segments stay the same."""
         store, position, target = self._store, self._replica.position, route.target
         supply = self.supply()
 

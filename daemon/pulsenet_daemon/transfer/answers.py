@@ -65,10 +65,10 @@ class Answers:
         return manifest if manifest and manifest.state == state else None
 
     def _pack(self, segment_hash: bytes) -> bytes | None:
-        copy = next(
-            (c for c in self._replica.sources if c.folder.manifest.find(segment_hash)), None
-        )
-        if not copy or not (segment := copy.folder.manifest.find(segment_hash)):
+        for copy in self._replica.sources:
+            if segment := copy.folder.manifest.find(segment_hash):
+                break
+        else:
             return None
         plain = scratch(segment.size)
         try:

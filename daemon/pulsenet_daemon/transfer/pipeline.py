@@ -49,10 +49,8 @@ class Meter:
 
     def note(self, size: int, seconds: float) -> None:
         kept = math.exp(-seconds / _AVERAGE_SECONDS)
-        self._bytes, self._seconds = (
-            self._bytes * kept + size,
-            self._seconds * kept + seconds + 1e-6,
-        )
+        self._bytes = self._bytes * kept + size
+        self._seconds = self._seconds * kept + seconds + 1e-6
         self.last, self.last_at = (size, seconds), trio.current_time()
 
 
@@ -88,9 +86,8 @@ class Pipeline:
         first = lowest(among)
         bits = as_bytes(among >> first & (1 << PIECES_PER_MESSAGE) - 1)
         transfer.unnamed += 1
-        self._queue(
-            transfer, None, transfer.mean, GetUnsent(transfer.part, transfer.root, first, bits)
-        )
+        request = GetUnsent(transfer.part, transfer.root, first, bits)
+        self._queue(transfer, None, transfer.mean, request)
 
     async def run(self) -> None:
         while True:
@@ -138,9 +135,8 @@ class Pipeline:
             await self._asked.until(lambda: bool(self._in_flight))
             transfer, piece, size, _ = self._in_flight[0]
             limit = transfer.largest + PIECE_NUMBER_BYTES if piece is None else size
-            with trio.move_on_after(
-                _PATIENCE_SECONDS + limit / _LEAST_BYTES_PER_SECOND
-            ) as deadline:
+            seconds = _PATIENCE_SECONDS + limit / _LEAST_BYTES_PER_SECOND
+            with trio.move_on_after(seconds) as deadline:
                 reply = await stream.receive(limit, _PATIENCE_SECONDS)
             if deadline.cancelled_caught:
                 raise LinkError("the reply is too slow")
