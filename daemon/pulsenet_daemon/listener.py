@@ -49,7 +49,7 @@ async def serve_connections(
                 nursery.start_soon(host, stream, stays[-1])
 
 
-def listen(host: str, port: int, option: str = "--listen") -> socket.socket:
+def listen(host: str, port: int, *, option: str = "--listen") -> socket.socket:
     """Bind a listening socket. Port 0 picks a free one. Errors name the `option` to change."""
     remedy = f"pick another with {option} HOST:PORT."
     if not 0 <= port < 65536:

@@ -65,7 +65,9 @@ def run(
             identity = home.peer_identity(data, ticket)
         metadata_files = stack.enter_context(open_all(_check_folders(settings)))
         listener = stack.enter_context(listen(*settings.listen))
-        page = stack.enter_context(listen(*settings.http, "--http")) if settings.http else None
+        page = (
+            stack.enter_context(listen(*settings.http, option="--http")) if settings.http else None
+        )
 
         stack.enter_context(home.occupy(data, "data", 0o750))
         stack.enter_context(home.occupy(weights, "weights", 0o755))

@@ -76,6 +76,6 @@ def test_a_port_that_is_taken_is_refused_with_the_option_to_change():
     with (
         listen("127.0.0.1", 0) as first,
         pytest.raises(PulsenetError, match=r"is in use.* --http HOST:PORT"),
-        listen(*first.getsockname(), "--http"),
+        listen(*first.getsockname(), option="--http"),
     ):
         pass

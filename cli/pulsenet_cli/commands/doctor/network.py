@@ -34,7 +34,7 @@ def check_port(exam: Examination) -> Iterator[Finding]:
     with listen(*place):
         yield Finding("ok", f"Port {place[1]} on {place[0]} is free.")
         if http:
-            with listen(*http, "--http"):
+            with listen(*http, option="--http"):
                 yield Finding("ok", f"Port {http[1]} on {http[0]} is free, for --http.")
 
 
