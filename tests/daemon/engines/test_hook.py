@@ -28,7 +28,7 @@ class Engine:
 
 @pytest.fixture
 def engine(monkeypatch):
-    monkeypatch.setattr("pulsenet_daemon.engines.group.hook.run_hook", engine := Engine())
+    monkeypatch.setattr("pulsenet_daemon.engines.hook.run_hook", engine := Engine())
     return engine
 
 

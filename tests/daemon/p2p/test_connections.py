@@ -70,6 +70,14 @@ async def link_then_freeze(a, b, nursery):
     relay.freeze()
 
 
+def accepted(task):
+    """The connections that an accept loop at or below the task still attends to."""
+    children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+    return (
+        len(children) if task.name.endswith("serve_connections") else sum(map(accepted, children))
+    )
+
+
 async def test_a_node_takes_any_number_of_connections_in_its_life_and_forgets_them(fleet):
     hub = await fleet.start("hub")
     for number in range(260):
@@ -78,7 +86,8 @@ async def test_a_node_takes_any_number_of_connections_in_its_life_and_forgets_th
         await fleet.stop(peer)
     await until(lambda: not hub.transport._links)
     gossip = hub.transport._gossip
-    assert not (hub.transport._newcomers or gossip.peers or gossip._router.peer_protocol)
+    assert not (gossip.peers or gossip._router.peer_protocol)
+    await until(lambda: not accepted(trio.lowlevel.current_root_task()))
 
 
 @pytest.mark.parametrize(

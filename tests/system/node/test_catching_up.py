@@ -128,7 +128,7 @@ async def test_a_parent_that_freezes_later_in_a_catch_up_costs_seconds(
     await trio.sleep(when)
     assert peer.status().version == 2
     stalls.append(Bottleneck(1e9))
-    stalls[0].mesh.book(1e12)
+    stalls[0].book(1e12)
     await cluster.expect(peer, seconds=5)
 
 

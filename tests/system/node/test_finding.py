@@ -58,10 +58,10 @@ async def test_a_restarted_peer_finds_members_by_the_addresses_that_it_remembers
     await cluster.stop(peer)
     await cluster.publish(trainer)
     await cluster.stop(trainer)
-    cluster.network.behind_nat = {peer.id}
-    peer = await cluster.peer(peer.id)
+    cluster.network.behind_nat = {peer.mesh.id}
+    peer = await cluster.peer(peer.mesh.id)
     assert await wait(peer) == 1
-    assert linked(peer) == {other.id}
+    assert linked(peer) == {other.mesh.id}
 
 
 async def test_links_stay_few_although_every_peer_starts_at_the_trainer(cluster, autojump_clock):
@@ -93,7 +93,7 @@ async def test_a_full_node_sends_a_member_on_to_others(cluster, autojump_clock, 
     late, other = await cluster.peer("late"), await cluster.peer("other", await invite(trainer))
     await cluster.publish(trainer)
     await cluster.expect(late)
-    assert linked(trainer) == {"peer-0", "peer-1", other.id}
+    assert linked(trainer) == {"peer-0", "peer-1", other.mesh.id}
 
 
 async def test_a_hidden_trainer_feeds_hidden_peers_through_a_relay(cluster, autojump_clock):
@@ -104,7 +104,7 @@ async def test_a_hidden_trainer_feeds_hidden_peers_through_a_relay(cluster, auto
     peers = await cluster.peers(2, ticket=await invite(trainer))
     await cluster.publish(trainer, steps=2)
     assert await wait(trainer, fleet=1, min_peers=2) == 2
-    assert [linked(node) for node in (trainer, *peers)] == [{relay.id}] * 3
+    assert [linked(node) for node in (trainer, *peers)] == [{relay.mesh.id}] * 3
     with pytest.raises(WaitTimeoutError, match="2 of the 2 inference peers"):
         await wait(trainer, min_peers=3)
 
@@ -120,7 +120,7 @@ async def test_a_side_with_links_enough_still_finds_the_other_after_a_partition(
     for peer in far:
         await cluster.stop(peer)
         for other in "trainer", "near":
-            cluster.network.cut(peer.id, other)
+            cluster.network.cut(peer.mesh.id, other)
     cluster.network.behind_nat = {"trainer"}
     far = [await cluster.peer("peer-0"), await cluster.peer("peer-1", via=["peer-0"])]
     await cluster.publish(trainer, pause=40)
@@ -148,7 +148,7 @@ async def test_every_node_of_a_line_sees_the_whole_fleet(cluster, autojump_clock
     assert await wait(nodes[2], 1, fleet=1, min_peers=4) == 1
     for node in nodes:
         fleet = await fleet_of(node)
-        assert fleet.keys() == set(names) - {node.id}
+        assert fleet.keys() == set(names) - {node.mesh.id}
         assert {(peer.state, peer.version) for peer in fleet.values()} == {("current", 1)}
         assert {name for name, peer in fleet.items() if peer.is_neighbour} == linked(node)
 
@@ -202,7 +202,7 @@ async def test_a_restarted_trainer_does_not_take_the_first_peer_back_for_the_fle
     trainer, (_, late) = await cluster.trainer(), await cluster.peers(2)
     await cluster.publish(trainer, pause=2)
     for other in "trainer", "peer-0":
-        cluster.network.cut(late.id, other)
+        cluster.network.cut(late.mesh.id, other)
     await cluster.publish(trainer)
     await cluster.stop(trainer)
     trainer = await cluster.trainer()

@@ -43,7 +43,7 @@ async def test_the_trainer_uploads_one_copy_of_a_step(cluster, autojump_clock):
     trainer, peers, up, down = await following(cluster, 8)
     size, floors = await step(cluster, trainer, peers)
     assert up["trainer"].carried < 1.3 * size
-    assert max(down[peer.id].carried for peer in peers) < 1.3 * size
+    assert max(down[peer.mesh.id].carried for peer in peers) < 1.3 * size
     assert floors < 2.2  # Without passing chunks on as they come, it would be over 3.
 
 
@@ -116,7 +116,7 @@ async def test_a_slow_peer_costs_the_others_only_seconds(cluster, autojump_clock
         await trio.sleep(1 if rate else math.inf)
         return min(left, rate)
 
-    peers[0]._conversations.server._pace = lambda _: pace
+    peers[0]._conversations.uploader._pace = lambda _: pace
     size, floors = await step(cluster, trainer, peers[1:])
     assert floors < 2 + 5 * RATE / size
 
@@ -189,7 +189,7 @@ async def test_a_patch_goes_ahead_of_the_anchor_that_others_are_downloading(
 ):
     trainer, (current,), _, _ = await following(cluster, 1)
     joiners = [f"joiner-{number}" for number in range(3)]
-    cluster.network.behind_nat = {*joiners, current.id}
+    cluster.network.behind_nat = {*joiners, current.mesh.id}
     for name in joiners:
         await cluster.peer(name)
     await trio.sleep(2)

@@ -92,7 +92,7 @@ async def partition(world, promises):
 async def freeze(world, promises):
     """As others see it: its links stay open, and nothing moves on them."""
     host, stall = world.any_host(), Bottleneck(1e9)
-    stall.mesh.book(1e9 * (seconds := world.duration()))
+    stall.book(1e9 * (seconds := world.duration()))
     with _entry(world.bottlenecks, host, stall):
         await trio.sleep(seconds)
 

@@ -104,7 +104,7 @@ except PulsenetError as error:
 def test_the_clients_need_only_what_the_guide_installs(node):
     installed = example("Installing only the clients").split("pip install")[-1].lower().split()
     left_out = {Requirement(each).name.lower() for each in requires("pulsenet")}
-    left_out -= {*installed, "torch", "pulsenet"}
+    left_out -= {*installed, "torch", "pulsenet", "cffi"}  # PyNaCl brings cffi.
     modules = [
         m for m, (owner, *_) in packages_distributions().items() if owner.lower() in left_out
     ]
