@@ -36,7 +36,7 @@ def keep_key(data: Path, identity: Identity) -> Path:
 
 
 def forget(data: Path) -> None:
-    """If it is cut short it can be run again, and a trainer that starts instead does not sign."""
+    """Remove the channel's files. If this is cut short, a trainer that starts does not sign."""
     home.mark_unrecovered(data)
     for name in _FOLDERS:
         if (data / name).is_symlink():
@@ -47,12 +47,12 @@ def forget(data: Path) -> None:
         (data / name).unlink(missing_ok=True)
     files.remove_temporaries(data)
     remove_if_empty(data / "store")
-    home.remove_identity(data)
+    (data / home.IDENTITY).unlink(missing_ok=True)
     home.mark_recovered(data)
 
 
 def purge(weights: Path) -> dict[Path, list[str]]:
-    """Give the copies that stay because they are held, each with its holders."""
+    """Remove the working copies, and return those that are held, each with its holders."""
     copies = Copies(weights)
     if linked_copy(weights):
         copies.point_at(None)

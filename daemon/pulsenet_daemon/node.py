@@ -35,7 +35,7 @@ _FAREWELL_SECONDS = 0.2
 
 
 class Node:
-    """Its transport's `Handler`. Set `mesh.transport` as soon as that is open, then `run`."""
+    """A node, and its transport's `Handler`. Set `mesh.transport` once it is open, then `run`."""
 
     def __init__(self, settings: Settings, identity: Identity, peer_id: str) -> None:
         self.settings, self.identity = settings, identity

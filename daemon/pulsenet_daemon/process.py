@@ -65,9 +65,8 @@ def run(
             identity = home.peer_identity(data, ticket)
         metadata_files = stack.enter_context(open_all(_check_folders(settings)))
         listener = stack.enter_context(listen(*settings.listen))
-        page = (
-            stack.enter_context(listen(*settings.http, option="--http")) if settings.http else None
-        )
+        http = settings.http
+        page = stack.enter_context(listen(*http, option="--http")) if http else None
 
         stack.enter_context(home.occupy(data, "data", 0o750))
         stack.enter_context(home.occupy(weights, "weights", 0o755))
@@ -87,7 +86,7 @@ def run(
 
 
 def _check_folders(settings: Settings) -> dict[str, Path]:
-    """Check the folders in the settings, and give the base's metadata files."""
+    """Check the folders in the settings, and return the base's metadata files."""
     if settings.key_file and settings.key_file.resolve().is_relative_to(settings.weights_dir):
         raise UsageError("The weights folder is shared with engines. Put the key file elsewhere.")
     # A seed may be deleted once it has served, and that must not keep the node from restarting.

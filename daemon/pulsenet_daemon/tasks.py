@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Changes:
-    """Says only that something changed, so bursts merge and nobody who tells ever blocks."""
+    """A wake-up signal. It carries no data, so bursts merge and `notify` never blocks."""
 
     def __init__(self) -> None:
         # Take this before looking at the state, and wait on it afterwards, to miss nothing.
@@ -25,7 +25,7 @@ class Changes:
         self._branches: list[Changes] = []
 
     def branch(self) -> "Changes":
-        """For frequent changes that few care about. It also hears all that this one does."""
+        """A signal for frequent changes that few care about. This one wakes it too."""
         self._branches.append(Changes())
         return self._branches[-1]
 
@@ -70,7 +70,7 @@ class Activity:
 
     @property
     def seconds_left(self) -> float | None:
-        """At the mean rate so far. What an earlier run had fetched does not count towards that."""
+        """The time that is left at the mean rate so far, not counting an earlier run's work."""
         progress, (began, done_before) = self.progress, self._first
         if not progress or progress.done <= done_before:
             return None

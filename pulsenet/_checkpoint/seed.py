@@ -6,10 +6,9 @@ from pathlib import Path
 
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._checkpoint.selection import main_snapshot, select
-from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._checkpoint.source import Source, manifest_of, open_all
 from pulsenet._errors import PulsenetError
-from pulsenet._format.manifest import Manifest
-from pulsenet._os.pool import OnProgress, for_each, scratch
+from pulsenet._os.pool import OnProgress
 
 log = logging.getLogger("pulsenet.store")
 
@@ -23,20 +22,12 @@ class Seed:
         files = _readable(seed_files(path))
         if not files:
             raise PulsenetError(f"No file of {path} can be read.")
-        hashes: list[bytes] = []
         with open_all(files) as descriptors:
             source = Source(descriptors)
-            segments = source.layout.segments
-            for_each(
-                segments,
-                lambda s: source.read_hashed(s, scratch(s.size)),
-                on_progress,
-                hashes.append,
-            )
+            self.manifest = manifest_of(source.layout, source.read_hashed, on_progress)
         name, file = next(iter(files.items()))
-        self.manifest = Manifest(source.layout, b"".join(hashes))
         self._folder = Folder(file.parents[name.count("/")], self.manifest)
-        self.hashes = set(hashes)
+        self.hashes = set(map(self.manifest.hash_of, source.layout.segments))
 
     def supply(self, segment_hash: bytes, buffer: memoryview) -> bool:
         """Fill the buffer with the segment of that hash, if it is here and unchanged."""

@@ -54,11 +54,7 @@ class Source:
         self.layout = layout_of(described)
 
     def read(self, segment: Segment, buffer: memoryview) -> None:
-        try:
-            self._read_into(segment.file, segment.offset, buffer)
-        except BadDataError as error:
-            self.check_unchanged()
-            raise PulsenetError(f"{segment.file} cannot be read in full. {error}") from error
+        self._read_into(segment.file, segment.offset, buffer)
 
     def read_hashed(self, segment: Segment, buffer: memoryview) -> bytes:
         self.read(segment, buffer)
@@ -72,9 +68,12 @@ class Source:
 
     def _read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         if name in self._pulled:
-            self._pulled[name].read_into(offset, buffer)
-        else:
-            files.read_into(self._descriptors[name], offset, buffer)
+            return self._pulled[name].read_into(offset, buffer)
+        try:
+            return files.read_into(self._descriptors[name], offset, buffer)
+        except BadDataError as error:
+            self.check_unchanged()
+            raise PulsenetError(f"{name} cannot be read in full. {error}") from error
 
     def _bytes_at(self, name: str, offset: int, size: int) -> bytes:
         self._read_into(name, offset, buffer := memoryview(bytearray(size)))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar, cast
 
 from pulsenet._errors import NoNodeError, PulsenetError, WaitTimeoutError
 from pulsenet._format import control, messages
@@ -67,8 +67,9 @@ class Client:
         connection.settimeout(silence)
         try:
             _send(connection, request, descriptors)
-            while isinstance(reply := _receive(connection, kind), Progress):
-                self.show_progress(reply)
+            with connection.makefile("rb") as replies:
+                while isinstance(reply := _receive(replies, kind), Progress):
+                    self.show_progress(reply)
         except TimeoutError:
             raise WaitTimeoutError(
                 f"The node in {self.data_dir} does not answer. Check its log, or restart it."
@@ -109,18 +110,13 @@ def _send(connection: socket.socket, request: control.Request, descriptors: Sequ
         pass  # The node may have said why it stopped reading.
 
 
-def _receive(connection: socket.socket, kind: type[M]) -> M | Progress | Failure:
-    (length,) = control.LENGTH.unpack(_read(connection, control.LENGTH.size))
-    reply: M | Progress | Failure = messages.decode_any(
-        _read(connection, length), kind | Progress | Failure, "The node's reply"
-    )
-    return reply
+def _receive(replies: BinaryIO, kind: type[M]) -> M | Progress | Failure:
+    (length,) = control.LENGTH.unpack(_read(replies, control.LENGTH.size))
+    kinds = kind | Progress | Failure
+    return cast(M, messages.decode_any(_read(replies, length), kinds, "The node's reply"))
 
 
-def _read(connection: socket.socket, size: int) -> bytes:
-    data = bytearray()
-    while len(data) < size:
-        if not (piece := connection.recv(min(size - len(data), 1 << 20))):
-            raise EOFError
-        data += piece
-    return bytes(data)
+def _read(replies: BinaryIO, size: int) -> bytes:
+    if len(data := replies.read(size)) < size:
+        raise EOFError
+    return data

@@ -4,11 +4,18 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
+from pulsenet._checkpoint.pickles import open_converted
+from pulsenet._checkpoint.selection import select
 from pulsenet._client.connection import Client
 from pulsenet._format import control
 from pulsenet._format.budget import NO_BUDGET, Budget
+from pulsenet._format.control import Progress
 from pulsenet._format.record import Record, check_labels, check_step
+from pulsenet._views.cast.rules import parse_dtype
+from pulsenet._wording import listed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +52,31 @@ def publish(
             request = control.Publish(list(files), step, labels, dtype, budget)
             reply = client.ask(connection, request, control.Publication, None, [*files.values()])
     return published(reply.record, time.perf_counter() - began)
+
+
+def publish_folder(
+    client: Client,
+    path: Path,
+    step: int | None,
+    labels: Mapping[str, str],
+    dtype: object,
+    budget: Budget,
+    startup: float,
+    left_out: list[str] | None = None,
+) -> Published:
+    """Publish a checkpoint on disk. Files that stay behind go into `left_out`, or into a note."""
+    cast, selection = parse_dtype(dtype), select(path)
+    open_files = partial(
+        open_converted,
+        selection.files,
+        lambda done, total: client.show_progress(Progress("Converting", done, total)),
+    )
+    done = publish(client, open_files, step, labels, startup, cast, budget)
+    if left_out is not None:
+        left_out += selection.left_out
+    elif selection.left_out:
+        client.show_note(f"Left out of the version: {listed([*map(repr, selection.left_out)])}.")
+    return done
 
 
 def published(record: Record, seconds: float) -> Published:

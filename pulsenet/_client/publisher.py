@@ -17,10 +17,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 from pulsenet._client import publication, waits
 from pulsenet._client.backlog import Backlog
 from pulsenet._client.connection import STARTUP_SECONDS
-from pulsenet._client.folders import publish_folder
 from pulsenet._client.handle import AnyPath, Handle
 from pulsenet._client.own_node import OwnNode
-from pulsenet._client.publication import Published
+from pulsenet._client.publication import Published, publish_folder
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format import control
 from pulsenet._format.budget import Budget
@@ -39,6 +38,14 @@ if TYPE_CHECKING:
 
 Publishable: TypeAlias = "Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | AnyPath"
 Lora = Literal["merged", "adapter"]
+
+
+class _Options(BudgetOptions, total=False):
+    step: int | None
+    dtype: str | None
+    labels: Mapping[str, str] | None
+    tokenizer: Any
+    lora: Lora
 
 
 class Publisher(Handle):
@@ -77,30 +84,12 @@ class Publisher(Handle):
 
     @overload
     def publish(
-        self,
-        weights: Publishable,
-        *,
-        step: int | None = ...,
-        dtype: str | None = ...,
-        labels: Mapping[str, str] | None = ...,
-        tokenizer: Any = ...,
-        lora: Lora = ...,
-        block: Literal[True] = ...,
-        **budget: Unpack[BudgetOptions],
+        self, weights: Publishable, *, block: Literal[True] = ..., **options: Unpack[_Options]
     ) -> Published: ...
 
     @overload
     def publish(
-        self,
-        weights: Publishable,
-        *,
-        step: int | None = ...,
-        dtype: str | None = ...,
-        labels: Mapping[str, str] | None = ...,
-        tokenizer: Any = ...,
-        lora: Lora = ...,
-        block: Literal[False],
-        **budget: Unpack[BudgetOptions],
+        self, weights: Publishable, *, block: Literal[False], **options: Unpack[_Options]
     ) -> Future[Published]: ...
 
     def publish(

@@ -42,11 +42,8 @@ def hold(
         descriptor = lease.hold(Path(located.path))
         if descriptor is None:
             return located.path
-        return Held(
-            located.record,
-            Folder(Path(located.path), decode_manifest(located.manifest)),
-            descriptor,
-        )
+        folder = Folder(Path(located.path), decode_manifest(located.manifest))
+        return Held(located.record, folder, descriptor)
 
     for _ in range(_TRIES):
         startup = STARTUP_SECONDS if patient else BRIEF_STARTUP_SECONDS

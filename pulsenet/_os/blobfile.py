@@ -24,7 +24,7 @@ def seal(path: Path, chunk_size: int | None = None) -> Blob:
 
 
 class BlobFile:
-    """Holds no descriptor between calls, so any number may be in use, from any thread."""
+    """A blob's file. It keeps no descriptor open, so any number may be in use, from any thread."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

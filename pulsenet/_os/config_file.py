@@ -16,7 +16,7 @@ def config_path(given: str | os.PathLike[str] | None = None) -> Path | None:
 
 
 def read_config(path: Path) -> dict[str, object]:
-    """Keys come spelled as the flags are. No error quotes the file, which may hold a ticket."""
+    """The values by their flags' names. No error quotes the file, which may hold a ticket."""
     try:
         is_vast = path.stat().st_size > _MOST_BYTES
         text = files.read_text(path, _MOST_BYTES)

@@ -24,7 +24,7 @@ def _default() -> Path:
 
 
 def absence(data_dir: Path) -> str:
-    """That no node runs there, and the likeliest next step."""
+    """The message that no node runs there, with the likeliest next step."""
     services = [str(path) for path in SERVICES.glob("*.toml")]
     if services and data_dir == files.given_path(_default()).resolve():
         step = f"For a service, give its file as --config or PULSENET_CONFIG: {listed(services)}"

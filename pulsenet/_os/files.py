@@ -8,11 +8,15 @@ import resource
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pulsenet._errors import BadDataError, PulsenetError, UsageError
+from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
+from pulsenet._format import messages
+from pulsenet._format.messages import M
 
+# A bad sector, or a checksum that the file system rejects, is repaired like a wrong byte.
+_DAMAGE = errno.EIO, errno.EBADMSG, errno.EUCLEAN
 _ADVICE: dict[int | None, str] = {
     errno.ENOSPC: "Free some space there.",
     errno.EDQUOT: "Free some space there.",
@@ -37,24 +41,26 @@ def opened(path: Path | str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Ite
 
 
 def read_into(descriptor: int, offset: int, buffer: memoryview) -> None:
-    """Copies rather than maps: a mapped file that is truncated kills its reader."""
+    """Fill the buffer from a file. It is not mapped, since truncating it would kill the reader."""
     while buffer:
         try:
             count = os.preadv(descriptor, [buffer], offset)
         except OSError as error:
-            raise _as_damage(error) from None
+            if error.errno not in _DAMAGE:
+                raise
+            cause = f"A file cannot be read ({error.strerror})."
+            raise BadDataError(f"{cause} Check the disk.") from None
         if not count:
             raise BadDataError("A file is shorter than it should be.")
         buffer, offset = buffer[count:], offset + count
 
 
 def read_at(descriptor: int, offset: int, size: int) -> bytes:
-    data = _read_up_to(descriptor, offset, size)
-    if len(data) == size:
-        return data
-    rest = bytearray(size - len(data))
-    read_into(descriptor, offset + len(data), memoryview(rest))
-    return data + rest
+    with suppress(OSError):  # The slower way says what is wrong.
+        if len(data := os.pread(descriptor, size, offset)) == size:
+            return data
+    read_into(descriptor, offset, memoryview(whole := bytearray(size)))
+    return bytes(whole)
 
 
 def read_file(path: Path, limit: int) -> bytes:
@@ -69,18 +75,11 @@ def read_text(path: Path, limit: int) -> str:
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
-def _read_up_to(descriptor: int, offset: int, size: int) -> bytes:
-    try:
-        return os.pread(descriptor, size, offset)
-    except OSError as error:
-        raise _as_damage(error) from None
-
-
-def _as_damage(error: OSError) -> Exception:
-    """A bad sector, or a checksum that the file system rejects, is mended like a wrong byte."""
-    if error.errno in (errno.EIO, errno.EBADMSG, errno.EUCLEAN):
-        return BadDataError(f"A file cannot be read ({error.strerror}). Check the disk.")
-    return error
+def read_hint(path: Path, kind: type[M], limit: int = 16 << 20) -> M | None:
+    """A stored message that a node can do without, or None if it is absent or damaged."""
+    with suppress(OSError, BadDataError, NewerFormatError):
+        return messages.decode(read_file(path, limit), kind, path.name)
+    return None
 
 
 def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
@@ -100,7 +99,7 @@ def sync(path: Path) -> None:
 
 
 def commit(finished: Path, path: Path) -> None:
-    """Give a finished file its name. After any crash the name means all of it, or what it did."""
+    """Give a finished file its name. After a crash the name has the old file or the new."""
     sync(finished)
     finished.replace(path)
     sync(path.parent)
@@ -129,9 +128,9 @@ def remove_temporaries(folder: Path) -> None:
 def write_file(
     path: Path, data: bytes, *, durable: bool = True, mode: int = 0o644, via: Path | None = None
 ) -> None:
-    """Without `durable`, a power cut may leave it torn: only for what is checked when read.
+    """Replace a file by way of a temporary one, which is made in the folder `via` or beside it.
 
-    `via` is the folder of the temporary file, by default its own.
+    Without `durable`, a power cut may leave it torn, so it must be checked when it is read.
     """
     with temporary(via or path.parent) as unfinished:
         with opened(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as descriptor:
@@ -145,7 +144,7 @@ def write_file(
 
 
 def disk_use(path: Path) -> int:
-    """Of a file, or of all the files below a folder."""
+    """The bytes that a file takes on disk, or all the files below a folder."""
     try:
         with os.scandir(path) as entries:
             return sum(map(_disk_use, entries))
@@ -164,7 +163,7 @@ def _disk_use(entry: os.DirEntry[str] | Path) -> int:
 
 
 def allow_many_open_files() -> None:
-    """The usual soft limit of 1,024 is below the files that a checkpoint may have."""
+    """Raise the limit on open files. The usual 1,024 is below what a checkpoint may have."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 

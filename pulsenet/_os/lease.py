@@ -33,7 +33,7 @@ def claim(folder: Path) -> int | None:
 
 
 def is_held(folder: Path) -> bool:
-    """Only for a retired folder: the probe itself turns a new lease away."""
+    """Whether a retired folder is leased. The probe would turn a lease of any other away."""
     if (descriptor := claim(folder)) is not None:
         os.close(descriptor)
     return descriptor is None

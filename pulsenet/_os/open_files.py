@@ -27,7 +27,7 @@ def sees_all_readers(folder: Path) -> bool:
 
 
 def is_unused(path: Path) -> bool:
-    """Ask only once the file is where nobody will look for it. In any doubt it is in use."""
+    """Whether it is sure that nobody has the file open. Move it out of sight before asking."""
     try:
         with files.opened(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
             status = os.fstat(descriptor)

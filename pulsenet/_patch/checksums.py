@@ -10,9 +10,7 @@ from pulsenet._errors import BadDataError
 from pulsenet._format.layout import Segment
 from pulsenet._patch.replay import Read
 
-
-def checksum(data: memoryview) -> int:
-    return xxh3_64_intdigest(data)
+checksum = xxh3_64_intdigest
 
 
 def checked_reader(folder: Folder) -> Read:

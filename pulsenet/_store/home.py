@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
+from pulsenet._errors import BadDataError, PulsenetError, UsageError
 from pulsenet._format import invitation, limits, messages, signing
 from pulsenet._format.control import sendable
 from pulsenet._format.ticket import Address, Ticket
@@ -16,7 +16,7 @@ from pulsenet._format.wire import Contact
 from pulsenet._os import files, lease
 from pulsenet._store.copies import CURRENT, linked_copy
 
-_IDENTITY, _POSITION, _CONTACTS = "identity", "position", "contacts"
+IDENTITY, _POSITION, _CONTACTS = "identity", "position", "contacts"
 _UNRECOVERED = "unrecovered"
 
 
@@ -141,7 +141,7 @@ def peer_identity(folder: Path, ticket: Ticket | None) -> Identity:
 def save_identity(folder: Path, identity: Identity) -> None:
     files.remove_temporaries(folder)
     if not has_identity(folder) or _read_identity(folder) != identity:
-        files.write_file(folder / _IDENTITY, messages.encode(identity), mode=0o600)
+        files.write_file(folder / IDENTITY, messages.encode(identity), mode=0o600)
     files.sync(folder.parent)
 
 
@@ -157,18 +157,14 @@ def stored_identity(folder: Path) -> Identity | None:
         return None
 
 
-def remove_identity(folder: Path) -> None:
-    (folder / _IDENTITY).unlink(missing_ok=True)
-
-
 def set_identity_aside(folder: Path) -> None:
     """Rename a damaged identity file, which may hold the only copy of a signing key."""
-    if (folder / _IDENTITY).exists():
-        (folder / _IDENTITY).rename(folder / f"{_IDENTITY}.damaged-{secrets.token_hex(4)}")
+    if (folder / IDENTITY).exists():
+        (folder / IDENTITY).rename(folder / f"{IDENTITY}.damaged-{secrets.token_hex(4)}")
 
 
 def _read_identity(folder: Path) -> Identity | None:
-    path = folder / _IDENTITY
+    path = folder / IDENTITY
     try:
         identity = messages.decode(path.read_bytes(), Identity, str(path))
         if keys_agree(identity):
@@ -227,11 +223,8 @@ def mark_recovered(folder: Path) -> None:
 
 
 def read_contacts(folder: Path) -> tuple[Known, ...]:
-    """The saved contacts. They are only hints, so a damaged file counts as empty."""
-    try:
-        return messages.decode((folder / _CONTACTS).read_bytes(), _Contacts, "Contacts").members
-    except (FileNotFoundError, BadDataError, NewerFormatError):
-        return ()
+    saved = files.read_hint(folder / _CONTACTS, _Contacts)
+    return saved.members if saved else ()
 
 
 def save_contacts(folder: Path, members: tuple[Known, ...]) -> None:

@@ -29,8 +29,6 @@ PACKED_SHARE = 0.67  # Of the dense size.
 # These download no more, but count as more. An anchor that the publisher did not flag has few
 # holders, who may be slow, and a neighbour's copy is gone after a step.
 _RARE_ANCHOR_SHARE, _COPY_SHARE = 0.9, 1
-
-
 _MERGED_TRIES = 2
 
 
@@ -88,9 +86,8 @@ class Supply:
     def steps_to(self, record: Record) -> Iterator[tuple[int, Part, int]]:
         """Each patch that leads to a version and can be had: its base, itself, and its cost."""
         version, holdings = record.version, (self.own, *self.neighbours)
-        steps = (
-            [(version - 1, Part(PATCH, version), record.patch.stored_size)] if record.patch else []
-        )
+        patch = record.patch
+        steps = [(version - 1, Part(PATCH, version), patch.stored_size)] if patch else []
         spans = {span for each in holdings for span in each.merged if span.version == version}
         steps += [(s.base, s.part, s.size) for s in spans if self._is_worth_trying(s)]
         for base, part, size in steps:

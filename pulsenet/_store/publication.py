@@ -145,17 +145,8 @@ def _store_patch(
         file = BlobFile(patches.add(version, made.patch, path))
     collector.require_room(replica, 0, source.layout.dense_bytes)
     Replay(folder.manifest, folder.read, [Patch(file.read_at, file.blob.size)])  # As a peer will.
-    size = made.patch.stored_size
-    return _Stored(
-        made.manifest,
-        draft,
-        made.patch,
-        size,
-        made.changed,
-        made.nonfinite,
-        residual,
-        made.checksums,
-    )
+    counts = made.patch.stored_size, made.changed, made.nonfinite
+    return _Stored(made.manifest, draft, made.patch, *counts, residual, made.checksums)
 
 
 def _store_whole(

@@ -113,10 +113,8 @@ class _Assembly:
         moves = defaultdict(list)
         first = max(bisect_right(self._starts, start) - 1, 0)
         for number in range(first, bisect_right(self._starts, stop - 1)):
-            begin, width = (
-                self._starts[number],
-                DTYPES[self._snapshot.entries[number].dtype].itemsize,
-            )
+            begin = self._starts[number]
+            width = DTYPES[self._snapshot.entries[number].dtype].itemsize
             for box, (rank, offset) in self._holders[number].items():
                 in_bytes = Box((*box.whole, width), (*box.corner, 0), (*box.shape, width))
                 for to, at, size in in_bytes.runs(start - begin, stop - begin):

@@ -25,16 +25,9 @@ def rollback(
         client = Client(data_dir, bar.show, terminal.note)
         reply = client.call(request, control.Publication, startup=BRIEF_STARTUP_SECONDS)
     done = published(reply.record, time.perf_counter() - began)
-    terminal.result(
-        as_json,
-        {**dataclasses.asdict(done), "restores": version},
-        [
-            f"Published version {version} again as "
-            f"{phrases.version(done.version, done.step, done.hash)}.",
-            phrases.change(done.changed, done.total, done.patch_bytes, done.dense_bytes),
-            *phrases.inexactness(done.residual, done.residual_max),
-        ],
-    )
+    made = phrases.version(done.version, done.step, done.hash)
+    lines = [f"Published version {version} again as {made}.", *phrases.outcome(done)]
+    terminal.result(as_json, {**dataclasses.asdict(done), "restores": version}, lines)
 
 
 def recover(data_dir: DataDir = None, as_json: Json = False) -> None:

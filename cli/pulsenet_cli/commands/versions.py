@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from pulsenet._client import versions, waits
 from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, Client
-from pulsenet._client.folders import publish_folder
+from pulsenet._client.publication import publish_folder
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format.budget import Budget
 from pulsenet_cli.config.flags import with_settings
@@ -50,16 +50,9 @@ def publish(
             terminal.note("Interrupted. `pulsenet log` shows whether the version was made.")
             raise
     phrases.note_left_out(left_out)
-    terminal.result(
-        as_json,
-        {**dataclasses.asdict(done), "left_out": left_out},
-        [
-            f"Published {phrases.version(done.version, done.step, done.hash)} "
-            f"in {done.seconds:.2f} s.",
-            phrases.change(done.changed, done.total, done.patch_bytes, done.dense_bytes),
-            *phrases.inexactness(done.residual, done.residual_max),
-        ],
-    )
+    made = phrases.version(done.version, done.step, done.hash)
+    lines = [f"Published {made} in {done.seconds:.2f} s.", *phrases.outcome(done)]
+    terminal.result(as_json, {**dataclasses.asdict(done), "left_out": left_out}, lines)
 
 
 def wait(

@@ -1,5 +1,8 @@
 """Phrases that several commands print."""
 
+from collections.abc import Iterator
+
+from pulsenet._client.publication import Published
 from pulsenet._wording import held_back, listed, size
 from pulsenet_cli.output.terminal import note
 
@@ -20,8 +23,10 @@ def change(changed: int, total: int, patch_bytes: int, dense_bytes: int) -> str:
     )
 
 
-def inexactness(residual: int, largest: float) -> list[str]:
-    return [f"It is not exact: {held_back(residual, largest)}."] if residual else []
+def outcome(done: Published) -> Iterator[str]:
+    yield change(done.changed, done.total, done.patch_bytes, done.dense_bytes)
+    if done.residual:
+        yield f"It is not exact: {held_back(done.residual, done.residual_max)}."
 
 
 def note_left_out(names: list[str]) -> None:

@@ -43,17 +43,14 @@ class Locator:
         )
 
     async def _untouched_copy(self, request: Locate) -> Copy:
-        """The current copy, looked at afresh, since the loop looks only between its jobs."""
+        """The current copy, once its stamps are checked. The loop checks only between its jobs."""
         health, replica, suspect = self.health, self.replica, None
         began, reported = trio.current_time(), request.damaged
 
         def obstacle() -> str | None:
             lacking = health.lack(health.verified, request.version or 1)
-            is_idle = health.has_asked_around and health.condition()[0] not in (
-                "syncing",
-                "repairing",
-            )
-            if lacking and is_idle and not request.patient:
+            is_busy = health.condition()[0] in ("syncing", "repairing")
+            if lacking and health.has_asked_around and not (is_busy or request.patient):
                 raise PulsenetError(lacking)
             checking = "The weights are being checked." if replica.current is suspect else None
             return lacking or checking

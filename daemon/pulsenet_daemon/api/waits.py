@@ -17,7 +17,7 @@ Obstacle = Callable[[], str | None]  # What still stands in the way, in words fo
 
 
 async def wait(health: Health, roster: Roster, request: Wait) -> Reached:
-    """Give the version that this node has, or for the fleet, the one that was waited for."""
+    """Wait, and return the version that this node has, or that the fleet was to have."""
     for_fleet = request.fleet is not None or request.min_peers is not None
     target = request.version
 

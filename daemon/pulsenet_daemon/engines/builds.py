@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pulsenet._checkpoint.folder import Folder
-from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError
+from pulsenet._errors import PulsenetError
 from pulsenet._format import messages
 from pulsenet._format.hashing import digest
 from pulsenet._os import files
@@ -42,10 +42,7 @@ class Builds:
         self._folder = data_dir / FOLDER
 
     def get(self, engine: str) -> Build | None:
-        try:
-            return messages.decode(self._path(engine).read_bytes(), Build, "A build")
-        except (OSError, BadDataError, NewerFormatError):
-            return None
+        return files.read_hint(self._path(engine), Build)
 
     def keep_first(self, engine: str, build: Build) -> None:
         if not self.get(engine):

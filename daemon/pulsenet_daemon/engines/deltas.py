@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -10,6 +11,7 @@ import trio
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._os import files
 from pulsenet._patch.delta import write_changes
+from pulsenet_daemon.tasks import Activity
 
 
 @dataclass
@@ -32,15 +34,10 @@ class DeltaFiles:
         shared.users += 1
         try:
             async with shared.lock:
-                shared.digest = shared.digest or await trio.to_thread.run_sync(
-                    write_changes, old, new, shared.path, _stop_if_cancelled
-                )
+                write = partial(write_changes, old, new, shared.path)
+                shared.digest = shared.digest or await Activity().run("Comparing", write)
             yield shared.path, shared.digest
         finally:
             shared.users -= 1
             if not shared.users:
                 self._files.pop(key).path.unlink(missing_ok=True)
-
-
-def _stop_if_cancelled(done: int, total: int) -> None:
-    trio.from_thread.check_cancelled()

@@ -1,6 +1,7 @@
 """The inference engines of a node, taken together. Each is switched on its own."""
 
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -55,16 +56,8 @@ def examine(kind: str, url: str, key: str | None = None) -> str | None:
     """Return why a node could not switch that engine, with the remedy. It blocks."""
 
     async def ask() -> str | None:
-        nowhere = Path()
-        settings = Settings(
-            role="inference",
-            name="",
-            data_dir=nowhere,
-            weights_dir=nowhere,
-            engines=((kind, url),),
-            engine_key=key,
-        )
-        (server,) = _servers(settings)
+        settings = Settings(role="inference", name="", data_dir=Path(), weights_dir=Path())
+        (server,) = _servers(replace(settings, engines=((kind, url),), engine_key=key))
         try:
             await server.has(None)
         except PulsenetError as error:

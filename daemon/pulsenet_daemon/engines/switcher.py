@@ -42,12 +42,8 @@ class Switcher:
                 await changed.wait()
 
     def _due(self) -> Copy | None:
-        copy = self._replica.current
-        if (
-            not copy
-            or self._silence
-            or (self._loaded and self._loaded.folder.path == copy.folder.path)
-        ):
+        copy, loaded = self._replica.current, self._loaded
+        if not copy or self._silence or (loaded and loaded.folder.path == copy.folder.path):
             return None
         return copy if copy.folder.path != self._tried or self._retrying.is_due else None
 

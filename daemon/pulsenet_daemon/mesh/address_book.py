@@ -148,15 +148,12 @@ class AddressBook:
         """Save the book as it changes, in a task of its own so that a busy disk delays nothing."""
         while True:
             await trio.sleep(_SAVE_SECONDS)
-            await self._save()
-
-    async def _save(self) -> None:
-        if (known := self.remembered) != self._saved:
-            self._saved = known
-            try:
-                await trio.to_thread.run_sync(home.save_contacts, self._data_dir, known)
-            except OSError as error:
-                log.warning("Cannot store the members' addresses: %s", error)
+            if (known := self.remembered) != self._saved:
+                self._saved = known
+                try:
+                    await trio.to_thread.run_sync(home.save_contacts, self._data_dir, known)
+                except OSError as error:
+                    log.warning("Cannot store the members' addresses: %s", error)
 
     def _entry(self, contact: Contact) -> AddressEntry:
         if contact.id not in self._entries and len(self._entries) >= _MOST_ENTRIES:

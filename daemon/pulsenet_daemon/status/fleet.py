@@ -10,7 +10,7 @@ _MOST_NAMED = 10
 def shortfall(
     fleet: Sequence[PeerStatus], version: int, share: float | None, min_peers: int | None
 ) -> str | None:
-    """None if at least that share of the fleet, and that many peers, have the version."""
+    """Who lacks the version, or None if that share of the fleet and that many peers have it."""
     if not fleet:
         return "No inference peer is in touch. Start one with `pulsenet join`."
     laggards = [peer for peer in fleet if (had(peer) or 0) < version]
@@ -31,7 +31,7 @@ def had(peer: PeerStatus) -> int | None:
 
 
 def shown_state(peer: PeerStatus) -> str:
-    """The state that a member had when it went would mislead."""
+    """A member's state, or "offline" for one that has gone, whose last state would mislead."""
     return "offline" if peer.reason == OUT_OF_TOUCH else peer.state
 
 

@@ -32,11 +32,7 @@ class _Figures(Collector):
         self._reporter = reporter
 
     def collect(self) -> Iterator[Metric]:
-        reporter, status, copy = (
-            self._reporter,
-            self._reporter.status(),
-            self._reporter.replica.copy,
-        )
+        status, copy = (reporter := self._reporter).status(), reporter.replica.copy
         yield from _position(status, reporter.health)
         yield from _costs(status, copy.record if copy else None, reporter.journal)
         yield from _engines(status)

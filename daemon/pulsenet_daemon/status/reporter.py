@@ -44,7 +44,7 @@ class Reporter:
         if mesh.heartbeats.trainer == "stopped":  # On purpose, so it needs nobody's attention.
             peers = [peer for peer in peers if peer.role != "trainer"]
         return Status(
-            id=self.mesh.id,
+            id=mesh.id,
             name=self.settings.name,
             channel=mesh.membership.credential.channel.hex(),
             role=self.settings.role,

@@ -54,7 +54,7 @@ def condition(facts: Facts) -> tuple[State, str | None]:
 
 
 def roughly(progress: Progress | None) -> str | None:
-    """For the whole fleet to see, so it changes only a few times."""
+    """The progress in quarters. The whole fleet sees it, so it should seldom change."""
     if not progress:
         return None
     quarters = 4 * progress.done // max(progress.total, 1)

@@ -20,7 +20,7 @@ def fields(node: Status) -> dict[str, Any]:
 
 
 def every_field(value: Any) -> Any:
-    """Unlike a message, JSON for scripts keeps the keys that have their default."""
+    """The value for JSON. Unlike a message, it keeps the keys that have their default."""
     if isinstance(value, msgspec.Struct):
         return {key: every_field(each) for key, each in msgspec.structs.asdict(value).items()}
     return [*map(every_field, value)] if isinstance(value, list | tuple) else value
@@ -48,7 +48,7 @@ def rows(node: Status, now: float) -> list[Row]:
 
 
 def span(seconds: float) -> str:
-    """Clocks differ between hosts, so it may be asked for less than nothing."""
+    """A time in its largest unit. One below 0, from clocks that differ, is shown as 0."""
     length, unit = next((each for each in _UNITS if seconds >= 2 * each[0]), (1, "s"))
     return f"{max(seconds, 0) / length:,.0f} {unit}"
 

@@ -15,7 +15,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(node: Status) -> Verdict:
-    """A node that is not well itself speaks only of that, since its view may be stale."""
+    """The verdict on the fleet, or on this node if it is unwell, as its view may be stale."""
     has = f"version {node.version}" if node.version else "no version"
     if node.state == "stuck":
         newest = f" The newest is {node.head}." if node.head and node.head != node.version else ""
@@ -32,7 +32,7 @@ def verdict(node: Status) -> Verdict:
 
 
 def level_of(peer: PeerStatus, head: int | None) -> Level:
-    """A current peer has a reason only if it is lost, silent, cut off or on a fork."""
+    """How a peer fares. A current one has a reason only if it is silent, cut off or forked."""
     if shown_state(peer) in ("stuck", "offline") or (peer.state == "current" and peer.reason):
         return "trouble"
     return "behind" if (had(peer) or 0) < (head or 0) or peer.state == "repairing" else "ok"

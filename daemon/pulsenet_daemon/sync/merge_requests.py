@@ -37,7 +37,6 @@ class MergeRequester:
 
     async def wait_for(self, estimate: Estimate) -> None:
         """Request a merged patch, and wait until a neighbour has it or none is to be expected."""
-
         request = estimate.request
 
         def is_settled() -> bool:

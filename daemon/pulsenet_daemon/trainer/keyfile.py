@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
+from pulsenet._errors import BadDataError, PulsenetError, UsageError
 from pulsenet._format import limits, messages
 from pulsenet._format.base32 import read_spelled, spell, unwrapped
 from pulsenet._os import files
@@ -14,7 +14,6 @@ from pulsenet._store.home import Identity, Known
 log = logging.getLogger("pulsenet.store")
 
 _PREFIX = "pulsekey"
-_MEMBERS_BYTES = 16 << 20
 
 
 class Members(messages.Message, frozen=True):
@@ -25,12 +24,12 @@ class Members(messages.Message, frozen=True):
 
 
 def trainer_identity(data_dir: Path, key_file: Path | None) -> Identity:
-    """Writes nothing."""
+    """The stored identity, or the key file's, or a new channel. It writes nothing."""
     return home.trainer_identity(data_dir, _read_key(key_file) if key_file else None)
 
 
 def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> None:
-    """In an order such that no crash leaves a key that has been used without its warning."""
+    """Store the keys. A used key is marked first, so that no crash lets it sign unrecovered."""
     if key_file and key_file.exists():
         if not home.has_identity(data_dir):
             home.mark_unrecovered(data_dir)
@@ -47,7 +46,7 @@ def save_identity(data_dir: Path, key_file: Path | None, identity: Identity) -> 
 
 
 def _read_key(path: Path) -> Identity | None:
-    """None if there is none yet, but one can be written."""
+    """The identity in a key file, or None if the file is yet to be written."""
     if not path.exists():
         if path.is_symlink():
             raise PulsenetError(f"{path} links to nothing. Check that its storage is mounted.")
@@ -69,12 +68,7 @@ def _read_key(path: Path) -> Identity | None:
 
 
 def read_members(key_file: Path) -> Members:
-    """They only help, so a file that is absent or damaged counts as empty."""
-    try:
-        encoded = files.read_file(_beside(key_file), _MEMBERS_BYTES)
-        return messages.decode(encoded, Members, "The list of members")
-    except (OSError, BadDataError, NewerFormatError):
-        return Members()
+    return files.read_hint(_beside(key_file), Members) or Members()
 
 
 def save_members(key_file: Path, members: Members) -> None:
@@ -82,7 +76,7 @@ def save_members(key_file: Path, members: Members) -> None:
 
 
 def _learn_members(data_dir: Path, key_file: Path, channel: bytes) -> None:
-    """At every start, since a folder from a backup knows less than the file."""
+    """Take in the members file at every start, since a folder from a backup knows less."""
     members = read_members(key_file)
     revocations = invitations.Revocations(data_dir, channel)
     revocations.save(revocations.add(members.revocations))

@@ -1,4 +1,4 @@
-"""The trainer's side of wishes: it makes and signs one merged patch at a time."""
+"""The trainer's side of merge requests: it makes and signs one merged patch at a time."""
 
 import logging
 import time
@@ -39,12 +39,9 @@ async def serve_requests(
         changed, copy = changes.upcoming, replica.current
         requests = requester.unheld(_standing_requests(replica))
         requester.refused.intersection_update(requests)
-        due = (
-            request
-            for request in requests
-            if copy and request.base < request.least <= copy.record.version
-        )
-        if not copy or not (request := next((w for w in due if w not in requester.refused), None)):
+        version = copy.record.version if copy else 0
+        due = (r for r in requests if r.base < r.least <= version and r not in requester.refused)
+        if not copy or not (request := next(due, None)):
             await changed.wait()
             continue
         began = time.monotonic()
@@ -58,7 +55,7 @@ async def serve_requests(
 
 
 def _standing_requests(replica: Replica) -> list[MergeRequest]:
-    """Once the first anchor is no longer offered, a seeded host needs a patch from it."""
+    """The request for a patch from version 1, which seeded hosts need once its anchor is old."""
     oldest = min(replica.holdings.anchors[-ANCHORS_KEPT:], default=BASE_VERSION)
     return [MergeRequest(BASE_VERSION, oldest)] if oldest > BASE_VERSION else []
 
@@ -66,7 +63,7 @@ def _standing_requests(replica: Replica) -> list[MergeRequest]:
 async def _merge(
     replica: Replica, secret: bytes, base: int, copy: Copy, first_model: Path | None
 ) -> str | None:
-    """Say why not, if it cannot."""
+    """Make a merged patch, or return why it cannot be made."""
     try:
         with explained():
             work = partial(merge, replica, secret, base, copy, first_model=first_model)
@@ -100,8 +97,9 @@ def merge(
     on_progress: OnProgress,
     first_model: Path | None = None,
 ) -> None:
-    """Raises `BadDataError` or `OSError` if what it needs is damaged, or is collected meanwhile.
+    """Write, sign and store the patch from version `base` to the copy.
 
+    Raises `BadDataError` or `OSError` if what it needs is damaged, or is collected meanwhile.
     It may run beside a publish, since the files of a copy are not reused while they are open.
     `first_model` is a folder that stands in for the anchor of version 1, if that is gone.
     """

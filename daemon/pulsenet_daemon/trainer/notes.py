@@ -2,7 +2,6 @@
 
 from pulsenet._format.layout import Layout
 from pulsenet._format.record import Record
-from pulsenet._format.safetensors import SUFFIX
 from pulsenet._wording import listed
 
 _DENSE = 0.2  # Of the weights. An RL step changes about 1% of them in BF16, and nearly all in FP32.
@@ -26,10 +25,8 @@ def surprises(before: Layout | None, after: Layout) -> list[str]:
 
 
 def casting_hints(record: Record, layout: Layout) -> list[str]:
-    """For a version that was published without a dtype."""
-    if not record.patch or record.changed <= _DENSE * record.total:
-        return []
-    if not layout.is_mostly_fp32:
+    """The advice to cast, if a version that was published without a dtype is dense FP32."""
+    if not (record.patch and record.changed > _DENSE * record.total and layout.is_mostly_fp32):
         return []
     return [
         "The patch is large because the weights are FP32, where every small update shows. If the "
@@ -43,6 +40,4 @@ def _kept(before: Layout, after: Layout) -> int:
 
 
 def _other_files(layout: Layout | None) -> set[str]:
-    return (
-        {file.name for file in layout.files if not file.name.endswith(SUFFIX)} if layout else set()
-    )
+    return {each.name for each in layout.files if not each.header} if layout else set()

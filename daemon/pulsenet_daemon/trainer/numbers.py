@@ -33,7 +33,9 @@ def objection(known: Knowledge) -> str | None:
 
 
 def version_after(highest: int, now: float) -> int:
-    """Past what is known, and past what may not be: a run takes less than a step a second, so its
-    numbers stay behind the clock. With a wrong clock, chance keeps two recoveries apart.
+    """A recovery's version, which is above all that are known and all that may be hidden.
+
+    A run takes less than a step a second, so its numbers stay behind the clock. With a wrong
+    clock, chance keeps two recoveries apart.
     """
     return max(int(now) - _YEAR_2026, highest + _LEAST_JUMP + random.randrange(_LEAST_JUMP))

@@ -23,7 +23,7 @@ log = logging.getLogger("pulsenet.node")
 
 @dataclass
 class Recovery:
-    """Its `recover` and `settle` may sign, so they need the trainer's turn."""
+    """The recovery of one trainer. `recover` and `settle` may sign, so they need its turn."""
 
     is_automatic: bool
     mesh: Mesh

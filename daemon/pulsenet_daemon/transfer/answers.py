@@ -1,5 +1,7 @@
 """Find what a neighbour asks for. Nothing is sent that has not just been checked."""
 
+from contextlib import suppress
+
 from pulsenet import _codec
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import messages, wire
@@ -22,10 +24,9 @@ class Answers:
         self._last_manifest: Manifest | None = None
 
     def named(self, request: Named) -> bytes:
-        try:
+        with suppress(PulsenetError, OSError):
             return self._find(request) or NOT_HELD
-        except (PulsenetError, OSError):
-            return NOT_HELD
+        return NOT_HELD
 
     def numbered(self, part: Part, root: bytes, piece: int) -> bytes:
         """The reply for a piece that this node chose: its number, then its bytes."""
@@ -57,11 +58,9 @@ class Answers:
     def _manifest(self, version: int, state: bytes) -> Manifest | None:
         manifest = self._last_manifest
         if not manifest or manifest.state != state:
-            try:
+            with suppress(PulsenetError, OSError):
                 record = self._store.chain.record(version)
                 self._last_manifest = manifest = self._store.manifest(record) if record else None
-            except (PulsenetError, OSError):
-                return None
         return manifest if manifest and manifest.state == state else None
 
     def _pack(self, segment_hash: bytes) -> bytes | None:

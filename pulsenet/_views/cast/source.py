@@ -60,13 +60,13 @@ class _Cast(Source):
         dtype, offset = self._shards[segment.file].origins[tensor.name]
         offset += segment.part * limits.SEGMENT_BYTES * BITS[dtype] // BITS[tensor.dtype]
         if dtype == tensor.dtype:
-            self._read_at(segment.file, offset, buffer)
+            self._read_into(segment.file, offset, buffer)
             return
         stride = _PIECE * BITS[tensor.dtype] // 8
         for start in range(0, len(buffer), stride):
             new = buffer[start : start + stride]
             old = scratch(len(new) * BITS[dtype] // BITS[tensor.dtype], _SLOT)
-            self._read_at(segment.file, offset, old)
+            self._read_into(segment.file, offset, old)
             floats.convert(old, dtype, new, tensor.dtype)
             offset += len(old)
 
@@ -74,7 +74,7 @@ class _Cast(Source):
         if file.size > limits.HEADER_BYTES:
             return None
         if rules.is_config(file.name):
-            return rules.corrected_config(self._whole(file), dtype)
+            return rules.corrected_config(self._bytes_at(file.name, 0, file.size), dtype)
         if self._shards and file.name.endswith(f"{safetensors.SUFFIX}.index.json"):
             folder = posixpath.join(posixpath.dirname(file.name), "")
             sizes = {
@@ -82,16 +82,8 @@ class _Cast(Source):
                 for name, shard in cast.items()
                 if name.startswith(folder)
             }
-            return rules.corrected_index(self._whole(file), sizes)
+            return rules.corrected_index(self._bytes_at(file.name, 0, file.size), sizes)
         return None
-
-    def _whole(self, file: File) -> bytes:
-        text = memoryview(bytearray(file.size))
-        self._read_at(file.name, 0, text)
-        return bytes(text)
-
-    def _read_at(self, name: str, offset: int, buffer: memoryview) -> None:
-        super().read(Segment(0, name, offset, len(buffer), None, 0), buffer)
 
 
 @lru_cache(maxsize=1)  # A run's checkpoints nearly all share one layout.

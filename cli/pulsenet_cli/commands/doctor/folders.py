@@ -31,14 +31,10 @@ def check_disk(exam: Examination) -> Iterator[Finding]:
         disk, needed = os.statvfs(_existing(folder)), max(to_come, _LEAST_FREE_BYTES)
         free = disk.f_bavail * disk.f_frsize
         detail = f"{size(free)} is free for {folder}."
-        if free < needed:
-            yield Finding(
-                "failed", detail, f"Free {size(needed - free)} there, or move the folder."
-            )
+        if (lack := needed - free) > 0:
+            yield Finding("failed", detail, f"Free {size(lack)} there, or move the folder.")
         elif disk.f_files and not disk.f_favail:
-            yield Finding(
-                "failed", f"The disk of {folder} has no inode left.", "Delete some files."
-            )
+            yield Finding("failed", f"{folder} has no inode left.", "Delete some files.")
         else:
             yield Finding("ok", detail)
 
@@ -66,7 +62,7 @@ def _permission_faults(exam: Examination) -> Iterator[Finding]:
                 except PulsenetError as error:
                     yield failure(str(error))
     secrets = (exam.chosen[key].value for key in ("key-file", "ticket-file", "engine-key-file"))
-    for path in filter(None, (exam.data / "identity", *secrets)):
+    for path in filter(None, (exam.data / home.IDENTITY, *secrets)):
         if path.is_file() and _is_open_to_all(path):
             remedy = f"Run: chmod o-rwx {shlex.quote(str(path))}"
             yield Finding("warning", f"Every user can read the secret in {path}.", remedy)
