@@ -27,21 +27,24 @@ class _Check(NamedTuple):
 
 def verify(replica: Replica, on_progress: OnProgress) -> list[str]:
     """Hash everything on disk, and name what is damaged or gone."""
-    store, records = replica.store, list[int]()
+    store, held = replica.store, replica.holdings
     store.restore_folders()
-    held = replica.holdings
     patches = {version for first, last in held.patches for version in range(first, last + 1)}
     expected = {
-        "patch": {*patches, *store.patches.roots()},
-        "merged patch": {*(span.base for span in held.merged), *store.merges.blobs.roots()},
-        "manifest": {*held.copies, *store.manifests.roots()},
-        "anchor": {*held.anchors, *store.anchors.roots()},
+        store.patches: ("patch", patches),
+        store.merges.blobs: ("merged patch", {span.base for span in held.merged}),
+        store.manifests: ("manifest", {*held.copies}),
+        store.anchors: ("anchor", {*held.anchors, *store.anchors.roots()}),
     }
-    for_each(list(_checks(store, records.append)), lambda check: check.run(), on_progress)
+    # What is evicted during the pass is no loss, so only the checks add to these.
+    lost = {blobs: versions - blobs.roots().keys() for blobs, (_, versions) in expected.items()}
+    records = list[int]()
+    checks = _checks(store, records.append, lambda blobs, version: lost[blobs].add(version))
+    for_each(list(checks), lambda check: check.run(), on_progress)
+    lost[store.anchors] |= expected[store.anchors][1] - store.whole_anchors()
     found = [f"the record of version {version}" for version in sorted(records)]
-    left = (*(blobs.roots() for blobs in store.shelves[:-1]), store.whole_anchors())
-    for (kind, versions), sound in zip(expected.items(), left, strict=True):
-        found += (f"the {kind} of version {each}" for each in sorted(versions.difference(sound)))
+    for blobs, (kind, _) in expected.items():
+        found += (f"the {kind} of version {version}" for version in sorted(lost[blobs]))
     if found:
         replica.collected = None
     replica.mark_suspect()
@@ -64,12 +67,23 @@ def scrub(replica: Replica) -> Iterator[int]:
 
     yield from _copy(replica)
     store.chain.newest_gap()  # This tells the chain which records to expect.
-    for check in _checks(store, note_record):
+    for check in _checks(store, note_record, lambda *_: None):
         check.run()
         yield check.size + check.overhead
 
 
-def _checks(store: Store, on_bad_record: Callable[[int], None]) -> Iterator[_Check]:
+def _checks(
+    store: Store, on_bad_record: Callable[[int], None], on_bad_blob: Callable[[Blobs, int], None]
+) -> Iterator[_Check]:
+    def check_chunk(blobs: Blobs, version: int, file: BlobFile, chunk: int) -> None:
+        try:
+            file.read_chunk(chunk)
+        except FileNotFoundError:  # It was collected meanwhile.
+            pass
+        except BadDataError:
+            if not blobs.open(version, file.blob.root):  # It may have been replaced meanwhile.
+                on_bad_blob(blobs, version)
+
     def check_record(version: int) -> None:
         if store.chain.repair(version):
             on_bad_record(version)
@@ -80,19 +94,13 @@ def _checks(store: Store, on_bad_record: Callable[[int], None]) -> Iterator[_Che
     for blobs in store.shelves:
         for version, root in sorted(blobs.roots().items()):
             if not (file := blobs.open(version, root, verify=False)):
+                on_bad_blob(blobs, version)
                 continue
             for chunk in range(file.blob.chunks):
                 if file.path.exists():  # It may be collected during a slow pass.
-                    run = partial(_check_chunk, blobs, version, file, chunk)
+                    run = partial(check_chunk, blobs, version, file, chunk)
                     yield _Check(run, file.blob.extent(chunk)[1], 0 if chunk else _FILE_COST)
     yield from (_Check(partial(check_record, version)) for version in store.chain.expected())
-
-
-def _check_chunk(blobs: Blobs, version: int, file: BlobFile, chunk: int) -> None:
-    try:
-        file.read_chunk(chunk)
-    except (BadDataError, FileNotFoundError):
-        blobs.open(version, file.blob.root)  # This discards it, unless it was replaced meanwhile.
 
 
 def _copy(replica: Replica) -> Iterator[int]:

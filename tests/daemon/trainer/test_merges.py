@@ -16,6 +16,7 @@ from pulsenet._patch.replay import Replay
 from pulsenet._store.publication import Offer, publish
 from pulsenet._store.replica import Replica
 from pulsenet._store.retention.collector import collect_garbage
+from pulsenet._store.scrub import verify
 from pulsenet_daemon.trainer.merges import merge
 
 HEAD, SHARD = 8, "model-00001-of-00002.safetensors"
@@ -106,3 +107,16 @@ def test_nothing_is_signed_when_the_store_is_damaged(tmp_path, trainer, folder, 
 def test_nothing_is_signed_that_does_not_decode_to_the_head(trainer, monkeypatch):
     monkeypatch.setattr(_codec, "encode", lambda old, new, dtype: (b"", 0))
     trainer.assert_refuses(1, "does not give the bytes")
+
+
+def test_verify_names_a_damaged_merged_patch_but_not_one_evicted_meanwhile(trainer, monkeypatch):
+    for base in 4, 5:
+        trainer.merge(base)
+    blobs = trainer.store.merges.blobs
+    evicted, damaged = (blobs.open(*each).path for each in sorted(blobs.roots().items()))
+    flip_byte(damaged)
+    repair = trainer.store.chain.repair
+    monkeypatch.setattr(
+        trainer.store.chain, "repair", lambda at: evicted.unlink(missing_ok=True) or repair(at)
+    )
+    assert verify(trainer.replica, unwatched) == ["the merged patch of version 5"]
