@@ -39,6 +39,12 @@ _COMMANDS = (
 )
 
 
+_FORMS = {
+    "pulsenet": "options go after the name of a command; ",
+    "pulsenet hold": "put `--` before the command to run; ",
+}
+
+
 class _Command(TyperCommand):
     """A command that does not print its extra arguments, which may be the pieces of a ticket."""
 
@@ -46,7 +52,7 @@ class _Command(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         if ctx.args:
-            ctx.fail("There are too many arguments. Put quotes around one that has spaces.")
+            ctx.fail("There are too many arguments. One may lack its option's name, or quotes.")
         return super().invoke(ctx)
 
 
@@ -90,7 +96,8 @@ def _dispatch(arguments: list[str]) -> int:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "pulsenet COMMAND"
-        raise UsageError(f"{error.format_message()[:400]} (see `{command} --help`)") from None
+        form = _FORMS.get(command, "")
+        raise UsageError(f"{error.format_message()[:400]} ({form}see `{command} --help`)") from None
     return (status or 0) if arguments else 2
 
 

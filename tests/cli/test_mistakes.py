@@ -12,11 +12,10 @@ from pulsenet_cli.commands import versions
 @pytest.mark.parametrize(
     ("typed", "answer"),
     [
-        ("version", "see `pulsenet --help`"),
-        ("help join", "see `pulsenet --help`"),
+        ("--data-dir x status", "options go after the name of a command"),
+        ("hold ls -l", "put `--` before the command to run"),
         ("logs", "Did you mean 'log'?"),
         ("stats", "Did you mean 'status'?"),
-        ("hold ls -l", "see `pulsenet hold --help`"),
         ("join --http 9857", "such as 127.0.0.1:9857"),
     ],
 )
