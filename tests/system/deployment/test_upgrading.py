@@ -75,7 +75,7 @@ def test_peers_of_one_follow_a_trainer_of_the_other(programs, trainer, peers, tm
         missed = sum(publish() for _ in range(12))
         start("early", "join")
         check_current("early")
-        assert "Versions 3 to 15 are merged" in (tmp_path / "trainer.log").read_text()
+        assert "to 15 are merged into one patch" in (tmp_path / "trainer.log").read_text()
         assert 0 < received("early") < missed / 2
 
         start("late", "join", ticket, "--seed", training.folder / "step-1")
