@@ -105,7 +105,7 @@ class Node:
                 self.reconciler.note_lag(self.heads.newest)
                 self.reporter.take_note()
                 self._uploader.review_demand()
-                mesh.tree.is_ailing = bool(self.reconciler.fault)
+                mesh.tree.is_stuck = bool(self.reconciler.fault)
                 if not self.activity.progress:
                     mesh.dialer.thin_out()
                 self.changes.notify()

@@ -103,7 +103,10 @@ def _exported(client: Client, record: Record) -> Opened:
 
 
 def _expanded(path: Path, is_alone: bool, note: Note) -> list[Path]:
-    """The checkpoints at a path. Among several, a folder with a model of its own means that one."""
+    """The checkpoints at a path: itself, or the numbered series inside it.
+
+    A folder that has both stands for its series only if it is the only path given.
+    """
     if not path.is_dir() or (path / "model_index.json").exists():
         return [path]
     if _has_weights(path) and not is_alone:

@@ -18,14 +18,14 @@ def config_path(given: str | os.PathLike[str] | None = None) -> Path | None:
 def read_config(path: Path) -> dict[str, object]:
     """The values by their flags' names. No error quotes the file, which may hold a ticket."""
     try:
-        is_vast = path.stat().st_size > _MOST_BYTES
+        is_too_large = path.stat().st_size > _MOST_BYTES
         text = files.read_text(path, _MOST_BYTES)
     except OSError as error:
         raise UsageError(
             f"The config file {path} cannot be read: {error.strerror}. "
             "Check --config or PULSENET_CONFIG."
         ) from None
-    if is_vast:
+    if is_too_large:
         raise UsageError(f"{path} is over 1 MiB, so it is no config file. Check the path.")
     try:
         table = tomllib.loads(text)

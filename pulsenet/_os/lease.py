@@ -33,7 +33,7 @@ def claim(folder: Path) -> int | None:
 
 
 def is_held(folder: Path) -> bool:
-    """Whether a retired folder is leased. The probe would turn a lease of any other away."""
+    """Whether a folder is leased. Ask only of a retired one, since the probe blocks new leases."""
     if (descriptor := claim(folder)) is not None:
         os.close(descriptor)
     return descriptor is None

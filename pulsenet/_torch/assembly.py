@@ -18,7 +18,7 @@ from pulsenet._errors import UsageError
 from pulsenet._torch.boxes import Box
 from pulsenet._torch.names import DTYPES
 from pulsenet._torch.ranks import Ranks
-from pulsenet._torch.snapshot import Part, Snapshot
+from pulsenet._torch.snapshot import Block, Snapshot
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ def _through_socket(assembly: "_Assembly", use: Callable[[int], T]) -> T:
 
 
 class _Assembly:
-    def __init__(self, ranks: Ranks, snapshot: Snapshot, parts: list[list[Part]]) -> None:
+    def __init__(self, ranks: Ranks, snapshot: Snapshot, parts: list[list[Block]]) -> None:
         self._ranks, self._snapshot, self.size = ranks, snapshot, _file_size(snapshot)
         self._starts = [len(snapshot.prefix) + entry.offset for entry in snapshot.entries]
         self._holders: list[dict[Box, tuple[int, int]]] = [{} for _ in snapshot.entries]

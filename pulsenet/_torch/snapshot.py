@@ -34,7 +34,7 @@ class MemoryFile:
         os.pwrite(self.descriptor, start, 0)
 
 
-class Part(NamedTuple):
+class Block(NamedTuple):
     entry: int  # Which of the file's tensors it is a part of.
     box: Box
     offset: int  # In this rank's memory.
@@ -60,7 +60,7 @@ class Snapshot:
         self.entries = _entries(saved, cast)
         header = safetensors.build_header(self.entries, ties)
         self.prefix = safetensors.HEADER_LENGTH.pack(len(header)) + header
-        self.parts: list[Part] = []
+        self.parts: list[Block] = []
         self._direct: list[_Copy] = []
         # What is first made whole, one at a time: by the tensors that it takes, and how.
         self._indirect: dict[str | Blend, list[_Copy]] = defaultdict(list)
@@ -69,7 +69,7 @@ class Snapshot:
         for number, entry in enumerate(self.entries):
             cut, held, copies = self._route(weights, entry.name, saved[entry.name])
             if held and (box := cut.box.overlap(held[0])).volume:
-                self.parts.append(Part(number, box.within(cut.box).permuted(cut.order), size))
+                self.parts.append(Block(number, box.within(cut.box).permuted(cut.order), size))
                 pending.append((copies, Cut(cut.source, box.within(held[1]), cut.order)))
                 size += box.volume * DTYPES[entry.dtype].itemsize
         self.file = MemoryFile(self.prefix, size)
@@ -153,7 +153,7 @@ class Snapshot:
             return cut, (everything.chunk(0, self._ranks, self._rank), everything), copies
         return cut, None if self._rank else (everything, everything), copies
 
-    def _view(self, part: Part) -> torch.Tensor:
+    def _view(self, part: Block) -> torch.Tensor:
         dtype = DTYPES[self.entries[part.entry].dtype]
         end = part.offset + part.box.volume * dtype.itemsize
         return self.memory[part.offset : end].view(dtype).view(part.box.shape)

@@ -47,7 +47,10 @@ def seeks_far(links: Sequence[LinkFacts]) -> bool:
 
 
 def chance_to_leave(link: LinkFacts, others: Sequence[LinkFacts], is_gateway: bool = True) -> float:
-    """The chance to leave a link this tick. All decide alone, so it is the surplus share."""
+    """The chance that this node leaves a crowded link in this tick.
+
+    Each node decides alone, so the chance is the share of links that are too many.
+    """
     ways = [other for other in others if not other.is_child]
     if link.is_near:
         has_like = sum(way.is_near for way in ways) >= _NEAR_WAYS_KEPT

@@ -36,7 +36,10 @@ class Membership:
 
     @property
     def fault(self) -> str | None:
-        """Why this node is shut out. While a neighbour keeps it, only its own clock is wrong."""
+        """Why this node is shut out, if it is.
+
+        While any neighbour still admits it, a ticket that looks expired only shows a wrong clock.
+        """
         return None if any(self._neighbours) else self.fault_of(self.invitation, time.time())
 
     def fault_of(self, invitation: Invitation, now: float) -> str | None:

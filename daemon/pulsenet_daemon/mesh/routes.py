@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pulsenet._format.wire import MOST_HOPS, Way
 
 NEAR_SECONDS = 0.003  # A shorter round trip stays within one site.
-_AILING_HOPS = 8  # What a far link counts as for a host that cannot fetch, so that another does.
+_STUCK_HOPS = 8  # What a far link counts as for a host that cannot fetch, so that another does.
 
 
 class Advert(NamedTuple):
@@ -25,11 +25,11 @@ def own_way(own_id: str, is_trainer: bool) -> Way:
 
 
 def choose_way(
-    own_id: str, adverts: Iterable[Advert], parent: str | None, is_ailing: bool = False
+    own_id: str, adverts: Iterable[Advert], parent: str | None, is_stuck: bool = False
 ) -> tuple[Way, str | None]:
     """A peer's way and its parent, from the neighbours that are not its children."""
 
-    far = _AILING_HOPS if is_ailing else 1
+    far = _STUCK_HOPS if is_stuck else 1
 
     def through(advert: Advert) -> Way:
         way, is_near = advert.way, advert.round_trip < NEAR_SECONDS

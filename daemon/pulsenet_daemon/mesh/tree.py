@@ -17,7 +17,7 @@ class Tree:
         self._neighbours, self._changes = neighbours, changes
         self._way = own_way(own_id, is_trainer)
         self.parent: Neighbour | None = None
-        self.is_ailing = False  # It cannot fetch, so others should not depend on it.
+        self.is_stuck = False  # It cannot fetch, so others should not depend on it.
         self._root_since: float | None = None
 
     @property
@@ -59,7 +59,7 @@ class Tree:
             Advert(n.id, n.position.way, n.link.round_trip) for n in usable.values() if n.position
         )
         former = self.parent.id if self.parent else None
-        way, chosen = choose_way(self._own_id, adverts, former, self.is_ailing)
+        way, chosen = choose_way(self._own_id, adverts, former, self.is_stuck)
         parent = usable[chosen] if chosen else None
         if (way, parent) != (self._way, self.parent):
             self._way, self.parent = way, parent

@@ -39,7 +39,7 @@ class _Common:
         otherwise="the host's name",
     )
     listen: tuple[str, int] = setting(
-        Syntax("HOST:PORT", values.parse_place),
+        Syntax("HOST:PORT", values.parse_endpoint),
         "Where other members connect. Port 0 picks a free one.",
         default=f"0.0.0.0:{values.DEFAULT_PORT}",
     )
@@ -64,7 +64,7 @@ class _Common:
         otherwise="4.5 times the model",
     )
     http: tuple[str, int] | None = setting(
-        Syntax("HOST:PORT", partial(values.parse_place, usual_port=9857)),
+        Syntax("HOST:PORT", partial(values.parse_endpoint, usual_port=9857)),
         "Serve health checks, metrics and a read-only page, to anyone who can reach it.",
     )
     log_format: str = setting(

@@ -73,7 +73,7 @@ def count_from(least: int) -> Syntax:
     return Syntax("N", parse)
 
 
-def parse_place(origin: str, text: str, usual_port: int = DEFAULT_PORT) -> tuple[str, int]:
+def parse_endpoint(origin: str, text: str, usual_port: int = DEFAULT_PORT) -> tuple[str, int]:
     match = re.fullmatch(r"([^/\s]*):([0-9]{1,5})", text.strip())
     if not match or int(match[2]) > 65535:
         raise refusal(origin, f"HOST:PORT, such as 127.0.0.1:{usual_port}", text)
@@ -83,7 +83,7 @@ def parse_place(origin: str, text: str, usual_port: int = DEFAULT_PORT) -> tuple
 def parse_advertised(origin: str, text: str) -> tuple[str, int]:
     from pulsenet_daemon.p2p import addresses
 
-    place = parse_place(origin, text)
+    place = parse_endpoint(origin, text)
     parser_of(lambda _: addresses.endpoint_of(*place))(origin, text)
     return place
 

@@ -94,7 +94,7 @@ class Heads:
                 return
 
     async def _extend(self, records: Sequence[Signed]) -> bool:
-        """False if records are missing between the head and these."""
+        """Add records to the chain, or return False if some are missing before them."""
         async with self._extending:
             before = self._chain.head_version
             if not self._chain.can_judge(records[0]):

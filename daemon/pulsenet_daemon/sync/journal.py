@@ -59,7 +59,8 @@ class Journal:
 
     def note_published(self, record: Record, stopwatch: Stopwatch) -> None:
         verb = "published, as a recovery" if record.is_recovery else "published"
-        self._note(record, stopwatch, verb, record.patch_bytes, "for peers to fetch")
+        bound = " at most" if record.is_recovery else ""  # Most peers have those weights already.
+        self._note(record, stopwatch, verb, record.patch_bytes, "for peers to fetch" + bound)
 
     def _note(self, record: Record, stopwatch: Stopwatch, verb: str, cost: int, how: str) -> None:
         phases = stopwatch.read()

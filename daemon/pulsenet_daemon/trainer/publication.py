@@ -36,7 +36,7 @@ from pulsenet_daemon.trainer.watch.watcher import Watcher
 log = logging.getLogger("pulsenet.node")
 
 
-Locate = Callable[[control.Locate], Awaitable[tuple[Record, Folder]]]
+Locator = Callable[[control.Locate], Awaitable[tuple[Record, Folder]]]
 
 
 class Trainer:
@@ -86,7 +86,7 @@ class Trainer:
             )
             return await self._publish(dtype, source, request.step, request.labels, request.budget)
 
-    async def rollback(self, version: int, locate: Locate) -> control.Publication:
+    async def rollback(self, version: int, locate: Locator) -> control.Publication:
         async with self.publishing:
             await self._prepare()
             if version > (head := self._chain.head_version):

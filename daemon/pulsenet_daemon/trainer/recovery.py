@@ -45,11 +45,11 @@ class Recovery:
         def has_newest() -> bool:
             return replica.current is not None and replica.current.record.version >= newest
 
-        def is_vain() -> bool:
+        def is_hopeless() -> bool:
             has_lapsed = (self.heads.newest or 0) < max(newest, 1)  # Whoever told of it has gone.
             return has_lapsed or self.reconciler.idle_seconds >= GRACE_SECONDS
 
-        await self.changes.until(lambda: has_newest() or is_vain())
+        await self.changes.until(lambda: has_newest() or is_hopeless())
         with authority.recovering():
             self.changes.notify()
             if has_newest() and (copy := replica.current):

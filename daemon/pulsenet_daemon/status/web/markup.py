@@ -6,7 +6,10 @@ from pulsenet._format.control import printable
 
 
 def tag(kind: str, /, *children: Element | str, **attributes: str) -> Element:
-    """`kind` may carry classes, as in "p.reason". An underscore in an attribute is a hyphen."""
+    """An HTML element, whose `kind` may carry classes, as in "p.reason".
+
+    An underscore in an attribute's name becomes a hyphen.
+    """
     name, *classes = kind.split(".")
     element = Element(name, {key.replace("_", "-"): value for key, value in attributes.items()})
     if classes:

@@ -26,7 +26,7 @@ from pulsenet_daemon.trainer.watch.survey import Look
 log = logging.getLogger("pulsenet.node")
 
 Turn = Callable[[], AbstractAsyncContextManager[None]]
-Offer = Callable[[Source, int | None, Mapping[str, str]], Awaitable[Publication]]
+Publish = Callable[[Source, int | None, Mapping[str, str]], Awaitable[Publication]]
 
 _POLL_SECONDS = 0.5
 _LOOKING_SHARE = 0.1  # Of the time, however many folders there are.
@@ -76,7 +76,7 @@ class Watcher:
         metadata_files: Mapping[str, int],
         chain: Chain,
         turn: Turn,
-        offer: Offer,
+        offer: Publish,
         on_fault: Callable[[str | None], None],
     ) -> None:
         self._folder, self._dtype, self._metadata_files = folder, dtype, metadata_files
