@@ -192,7 +192,7 @@ def test_a_password_in_an_engines_url_is_refused_and_not_repeated(cli):
         ("wait --timeout soon", "Error: --timeout takes a duration"),
         ("wait --timeout", "'--timeout' requires an argument"),
         ("log --last 0", "'--last': Input should be greater than or equal to 1"),
-        ("--data-dir x status", "No such option: --data-dir (see `pulsenet --help`)"),
+        ("--data-dir x status", "No such option: --data-dir (options go after the name of a"),
         ("join one two", "There are too many arguments"),
         ("rollback -1", "No such option: -1"),
         ("status --config absent", "absent cannot be read"),

@@ -89,14 +89,14 @@ async def test_a_bad_sector_in_the_store_is_damage_like_any_other(
     trainer, peer = await following(cluster)
     await cluster.stop(trainer)
     with stored(peer, kind)[-1].open() as pinned:  # So that its inode is not used again.
-        inode, pread = os.fstat(pinned.fileno()).st_ino, os.pread
+        inode, preadv = os.fstat(pinned.fileno()).st_ino, os.preadv
 
         def fail_in_that_file(descriptor, *arguments):
             if os.fstat(descriptor).st_ino == inode:
                 raise OSError(errno.EIO, "Input/output error")
-            return pread(descriptor, *arguments)
+            return preadv(descriptor, *arguments)
 
-        monkeypatch.setattr(os, "pread", fail_in_that_file)
+        monkeypatch.setattr(os, "preadv", fail_in_that_file)
         await scrubbed()
         assert (peer.status().state, peer.status().repairs > 0) == ("current", True)
         assert await ask(peer, control.Verify(False)) == control.Verified([], [])
