@@ -2,6 +2,7 @@
 
 import errno
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -89,14 +90,15 @@ async def test_a_bad_sector_in_the_store_is_damage_like_any_other(
     trainer, peer = await following(cluster)
     await cluster.stop(trainer)
     with stored(peer, kind)[-1].open() as pinned:  # So that its inode is not used again.
-        inode, preadv = os.fstat(pinned.fileno()).st_ino, os.preadv
+        inode = os.fstat(pinned.fileno()).st_ino
 
-        def fail_in_that_file(descriptor, *arguments):
+        def fail_in_that_file(read, descriptor, *arguments):
             if os.fstat(descriptor).st_ino == inode:
                 raise OSError(errno.EIO, "Input/output error")
-            return preadv(descriptor, *arguments)
+            return read(descriptor, *arguments)
 
-        monkeypatch.setattr(os, "preadv", fail_in_that_file)
+        for call in "pread", "preadv":
+            monkeypatch.setattr(os, call, partial(fail_in_that_file, getattr(os, call)))
         await scrubbed()
         assert (peer.status().state, peer.status().repairs > 0) == ("current", True)
         assert await ask(peer, control.Verify(False)) == control.Verified([], [])
