@@ -2,7 +2,7 @@ PYTHON ?= python3
 TRACES ?= traces
 BIN := .venv/bin
 
-.PHONY: install demo test lint packaging simulate crashes fuzz soak bench vllm gpu
+.PHONY: install demo test lint conformance packaging simulate crashes fuzz soak bench vllm gpu
 
 install: .venv/installed
 
@@ -11,6 +11,9 @@ demo: install $(if $(MODEL),.venv/installed-transformers)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n $$(nproc) --maxprocesses 4 --dist loadfile $(ARGS)
+
+conformance: .venv/installed-dev
+	$(BIN)/pytest -q -n $$(nproc) --maxprocesses 4 -m '' tests/system/trainers/test_conformance.py $(ARGS)
 
 packaging: .venv/installed-dev
 	$(BIN)/pytest -q -m installs tests/system/deployment $(ARGS)

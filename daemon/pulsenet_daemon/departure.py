@@ -8,7 +8,7 @@ from pulsenet._os import files, lease
 from pulsenet._os.control_socket import SOCKET
 from pulsenet._store import home, invitations, store
 from pulsenet._store.chain import Chain
-from pulsenet._store.copies import Copies, linked_copy
+from pulsenet._store.copies import Copies
 from pulsenet._store.home import Identity
 from pulsenet_daemon.engines import builds
 from pulsenet_daemon.trainer import keyfile
@@ -54,8 +54,8 @@ def forget(data: Path) -> None:
 def purge(weights: Path) -> dict[Path, list[str]]:
     """Remove the working copies, and return those that are held, each with its holders."""
     copies = Copies(weights)
-    if linked_copy(weights):
-        copies.point_at(None)
+    if copies.link.target:
+        copies.link.point_at(None)
     copies.sweep(None, spares=0)
     return {copy: lease.holders(copy) for copy in copies.paths()}
 

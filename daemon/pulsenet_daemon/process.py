@@ -11,14 +11,11 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 
 import trio
 
 from pulsenet import _codec
 from pulsenet._checkpoint.seed import seed_files
-from pulsenet._checkpoint.selection import is_metadata_file, select
-from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import UsageError
 from pulsenet._format.control import Progress, Status
 from pulsenet._format.invitation import check_name
@@ -27,6 +24,7 @@ from pulsenet._format.wire import Contact
 from pulsenet._os import files
 from pulsenet._os.control_socket import SOCKET
 from pulsenet._store import home
+from pulsenet._views.base import open_base
 from pulsenet_daemon.api import server
 from pulsenet_daemon.listener import listen
 from pulsenet_daemon.node import TICK_SECONDS, Node
@@ -63,13 +61,14 @@ def run(
             identity = keyfile.trainer_identity(data, settings.key_file)
         else:
             identity = home.peer_identity(data, ticket)
-        metadata_files = stack.enter_context(open_all(_check_folders(settings)))
+        _check_folders(settings)
+        base = stack.enter_context(open_base(settings.base, settings.include))
         listener = stack.enter_context(listen(*settings.listen))
         http = settings.http
         page = stack.enter_context(listen(*http, option="--http")) if http else None
 
-        stack.enter_context(home.occupy(data, "data", 0o750))
-        stack.enter_context(home.occupy(weights, "weights", 0o755))
+        stack.enter_context(home.occupy(data, "data"))
+        stack.enter_context(home.occupy(weights, "weights"))
         is_first_start = not home.has_identity(data)
         keyfile.save_identity(data, settings.key_file, identity)
         if is_first_start and identity.channel_secret:
@@ -78,25 +77,19 @@ def run(
         files.allow_many_open_files()
         node = Node(settings, identity, peer_id_of(identity.peer_secret))
         if node.trainer:
-            node.trainer.metadata_files = metadata_files
+            node.trainer.base = base
         local = stack.enter_context(server.listening(data))
         trio.run(_run, node, listener, advertised, local, page, on_start, on_progress)
     log.info("Stopped.")
     gc.freeze()  # Or most of the time to exit goes on collecting numba's and libp2p's objects.
 
 
-def _check_folders(settings: Settings) -> dict[str, Path]:
-    """Check the folders in the settings, and return the base's metadata files."""
+def _check_folders(settings: Settings) -> None:
     if settings.key_file and settings.key_file.resolve().is_relative_to(settings.weights_dir):
         raise UsageError("The weights folder is shared with engines. Put the key file elsewhere.")
     # A seed may be deleted once it has served, and that must not keep the node from restarting.
     if settings.seed and not home.read_position(settings.data_dir).version:
         seed_files(settings.seed)
-    paths = select(settings.base).files if settings.base else {}
-    if paths:
-        with open_all(paths) as descriptors:
-            Source(descriptors)
-    return {name: path for name, path in paths.items() if is_metadata_file(name)}
 
 
 async def _run(

@@ -11,7 +11,7 @@ from pulsenet._analysis.series import Opened
 from pulsenet._checkpoint.source import Source
 from pulsenet._errors import PulsenetError
 from pulsenet._os.pool import Watch
-from pulsenet._views.cast.source import source_of
+from pulsenet._views.source import SourceView
 
 
 class View:
@@ -62,7 +62,7 @@ class _Checkpoint:
         self._descriptors = opened.descriptors
 
     def source(self, dtype: str | None) -> Source:
-        return source_of(self._descriptors, dtype) if dtype else self.saved
+        return SourceView(self._descriptors, dtype) if dtype else self.saved
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

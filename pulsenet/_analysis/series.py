@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from pulsenet._analysis.names import longest_series
 from pulsenet._checkpoint.pickles import open_converted
-from pulsenet._checkpoint.selection import is_weights, main_snapshot, select, series_of
+from pulsenet._checkpoint.roles import is_weights, series_of
+from pulsenet._checkpoint.selection import main_snapshot, select
 from pulsenet._checkpoint.source import open_all
 from pulsenet._client import versions
 from pulsenet._client.connection import Client

@@ -28,6 +28,7 @@ class Draft:
         self.path, self.layout = path, layout
         self._hashes = [b""] * len(layout.segments)
         self._reused = {file.name for file in layout.files if (path / file.name).exists()}
+        path.mkdir(files.FOLDER_MODE, parents=True, exist_ok=True)
         for file in layout.files:
             (path / file.name).parent.mkdir(parents=True, exist_ok=True)
             with files.opened(path / file.name, os.O_WRONLY | os.O_CREAT) as descriptor:

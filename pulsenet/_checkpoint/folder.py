@@ -5,9 +5,11 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from pulsenet._errors import BadDataError
+from pulsenet._format import limits
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import File, Segment
 from pulsenet._format.manifest import Manifest
@@ -40,6 +42,16 @@ class Folder:
         if (found := digest(buffer)) != self.manifest.hash_of(segment):
             raise BadDataError(f"{self.path / segment.file} is damaged.")
         return found
+
+    def text(self, name: str) -> bytes:
+        """All of a small file, such as a config, checked. If absent or vast, it counts as empty."""
+        layout = self.manifest.layout
+        size = next((file.size for file in layout.files if file.name == name), 0)
+        data = memoryview(bytearray(size if size <= limits.HEADER_BYTES else 0))
+        for segment in layout.segments if data else ():
+            if segment.file == name:
+                self.read_checked(segment, data[segment.offset :][: segment.size])
+        return bytes(data)
 
     def supply(self, segment_hash: bytes, buffer: memoryview) -> bool:
         """Fill the buffer with the segment of that hash, if it is here and sound."""
@@ -97,8 +109,12 @@ class Folder:
         return size == file.size
 
     def _read(self, name: str, offset: int, buffer: memoryview) -> None:
+        read = partial(on_file, f"{self.path}/{name}")
         try:
-            on_file(f"{self.path}/{name}", _WITHOUT_WAITING, files.read_into, offset, buffer)
+            try:
+                read(_WITHOUT_WAITING, files.read_into, offset, buffer)
+            except BlockingIOError:  # It is a plain file, whose lease is being probed.
+                read(os.O_RDONLY, files.read_into, offset, buffer)
         except OSError as error:
             if error.errno in _READERS_OWN_FAULTS:
                 raise

@@ -1,7 +1,7 @@
 """A user's own copy of a model, as a source of whichever segments match. It is only ever read."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pulsenet._checkpoint.folder import Folder
@@ -13,13 +13,13 @@ from pulsenet._os.pool import OnProgress
 log = logging.getLogger("pulsenet.store")
 
 
-def seed_files(path: Path) -> dict[str, Path]:
-    return select(main_snapshot(path), whole=False).files
+def seed_files(path: Path, include: Sequence[str] = ()) -> dict[str, Path]:
+    return select(main_snapshot(path), include, whole=False).files
 
 
 class Seed:
-    def __init__(self, path: Path, on_progress: OnProgress) -> None:
-        files = _readable(seed_files(path))
+    def __init__(self, path: Path, on_progress: OnProgress, include: Sequence[str] = ()) -> None:
+        files = _readable(seed_files(path, include))
         if not files:
             raise PulsenetError(f"No file of {path} can be read.")
         with open_all(files) as descriptors:

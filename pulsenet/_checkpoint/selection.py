@@ -1,47 +1,38 @@
-"""Choose the files of a checkpoint that inference needs.
+"""Choose the files of a checkpoint that a loader reads, so that nothing else is sent by accident.
 
-The choice is an allow-list, so that no optimizer state or log is ever sent by accident. Pickled
-weights are chosen only for want of safetensors, and `pickles` converts them.
+Pickled weights are chosen only for want of safetensors, and `pickles` converts them.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from glob import escape
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
-from pulsenet._checkpoint import pickles
+from pulsenet._checkpoint import pickles, rivals, roles, shards
 from pulsenet._checkpoint.foreign import way_in
-from pulsenet._checkpoint.pickles import INDEX, is_pickled
-from pulsenet._errors import PulsenetError
-from pulsenet._format import limits
+from pulsenet._checkpoint.pickles import is_pickled
+from pulsenet._checkpoint.remote_code import remote_code, text_of
+from pulsenet._checkpoint.roles import is_weights
+from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format.safetensors import SUFFIX
 from pulsenet._os.files import read_text
-from pulsenet._wording import listed
 
-_WANTED = re.compile(
-    r".*\.(safetensors|json|jinja2?|txt|model(\.v\d+\w*)?|tiktoken|spm|bpe|vocab|codes|py|md)"
-    r"|(licen[cs]e|notice)"
-)
-# A model's own code may have any name, and only text can be a log.
-_TRAINING_FILE = re.compile(
-    r"zero_to_fp32\.py|(?!.*\.py$)("
+TRAINING_FILE = re.compile(
     r"(optim|(.*[._-])?(optimizer|optim_states?)|scheduler(?!_config)|scaler|rng_state"
-    r"|random_states|trainer_state|training_args|\w+_results|stdout|stderr|nohup)([._-].*)?"
-    r"|(.*[._-])?logs?([._-].*)?\.(txt|json|md))"
-)
-_SECRET = re.compile(
-    r".*(secret|credential|password|ticket|service.account|api.?key|token\.).*(txt|json|md)"
+    r"|random_states|trainer_state|training_args|\w+_results|stdout|stderr|nohup|rollouts?"
+    r"|samples|replay_buffer|dataset|train|eval)([._-].*)?"
 )
 # Other checkpoints, logs, and the same weights in other formats.
-_TRAINING_FOLDER = re.compile(
+TRAINING_FOLDER = re.compile(
     r"(.*[-_])?((checkpoint|ckpt)s?\d*|(step|epoch|iter)[-_]?\d+)([-_].*)?|optim(izer)?([-_].*)?"
     r"|snapshots|runs|logs?|wandb|tensorboard|mlruns|completions|original|onnx|openvino|coreml"
     r"|__pycache__|lost\+found"
 )
-_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5,6})(?P<suffix>\.safetensors|\.bin)")
+
+
+_PART = re.compile(r".*(tokenizer|processor|chat_templates)|\d+_\w+")
+_MISTRAL = "params.json"  # The config of consolidated weights, and any program's settings.
 
 
 class Selection(NamedTuple):
@@ -49,19 +40,15 @@ class Selection(NamedTuple):
     left_out: list[str]
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def select(path: Path, *, whole: bool = True) -> Selection:
-    """The files to take of a checkpoint's folder, or one file of weights.
+def select(path: Path, include: Sequence[str] = (), *, whole: bool = True) -> Selection:
+    """The files to take of a checkpoint's folder, with those that `include` matches, or one file.
 
     If `whole`, it must have every shard. If not, it is taken for its bytes, so pickles are useless.
     """
     if not path.exists():
         raise PulsenetError(f"{path} does not exist. Give a checkpoint folder or a {SUFFIX} file.")
     if path.is_dir():
-        selection = choose(path, whole=whole, pickled=whole)
+        selection = choose(path, include, whole=whole, pickled=whole)
         if not any(map(is_weights, selection.files)):
             advice = way_to_weights(path, selection.left_out)
             advice = advice or "Give the folder that the trainer saved the model in."
@@ -72,13 +59,15 @@ def select(path: Path, *, whole: bool = True) -> Selection:
         advice = way_in([path.name]) or "Give one, or a folder of them."
         raise PulsenetError(f"{path} is not a {SUFFIX} file. {advice}")
     if whole and path.is_dir():
-        _check_shards(path, selection.files)
+        shards.check_shards(path, selection.files)
+        rivals.check_pickles(path, selection.files, filter(is_pickled, selection.left_out))
+        rivals.check_adapter(selection.files)
     if pickled := next(filter(is_pickled, selection.files), None):
         pickles.check_torch(selection.files[pickled])
     return selection
 
 
-def choose(folder: Path, *, whole: bool, pickled: bool) -> Selection:
+def choose(folder: Path, include: Sequence[str] = (), *, whole: bool, pickled: bool) -> Selection:
     """What a folder holds at the moment, whether or not that makes a checkpoint."""
     found, left_out = {}, []
     for entry, wanted in _walk(folder, whole):
@@ -87,13 +76,40 @@ def choose(folder: Path, *, whole: bool, pickled: bool) -> Selection:
             found[name] = entry
         else:
             left_out.append(name + "/" * entry.is_dir())
-        _check_count(folder, len(found))
-    for name in [*filter(is_pickled, found)]:
-        stem = pickles.converted_stem(name)
+        shards.check_count(folder, len(found))
+    for name in [*filter(is_pickled, found), *filter(_is_consolidated, found)]:
+        stem = pickles.converted_stem(name) if is_pickled(name) else "model"
         is_needless = any(each.startswith(stem) and each.endswith(SUFFIX) for each in found)
-        if is_needless or not pickled:
+        if is_needless or (is_pickled(name) and not pickled):
             left_out.append(found.pop(name).relative_to(folder).as_posix())
-    return Selection(found, sorted(left_out))
+    left_out += (
+        found.pop(name).relative_to(folder).as_posix() for name in shards.stale_indexes(found)
+    )
+    matched = [path for glob in check_include(include) for path in folder.glob(glob)]
+    for path in *remote_code(folder), *_files_among(matched):
+        if not is_pickled(name := path.relative_to(folder).as_posix()):
+            found[name] = path
+            shards.check_count(folder, len(found))
+    if (
+        _MISTRAL in found
+        and folder / _MISTRAL not in matched
+        and not any(map(_is_consolidated, found))
+    ):
+        left_out.append(found.pop(_MISTRAL).name)
+    rest = (name for name in left_out if name not in found and folder / name not in matched)
+    return Selection(dict(sorted(found.items())), sorted({*rest, *filter(is_pickled, left_out)}))
+
+
+def check_include(include: str | Iterable[str]) -> tuple[str, ...]:
+    globs = (include,) if isinstance(include, str) else tuple(include)
+    for glob in globs:
+        parts = Path(glob).parts if isinstance(glob, str) else ()
+        if not parts or any(re.fullmatch(r"/+|\.\.|.+\*\*.*|\*\*.+", part) for part in parts):
+            raise UsageError(
+                f"{glob!r} is no pattern for files in the checkpoint. "
+                "Give one such as 'prompts/*.txt' or '**/*.yaml'."
+            )
+    return globs
 
 
 def main_snapshot(path: Path) -> Path:
@@ -103,32 +119,31 @@ def main_snapshot(path: Path) -> Path:
     return path
 
 
-def is_metadata_file(name: str) -> bool:
-    """Whether a file, such as a config or a tokenizer, holds for any weights of its model."""
-    return not is_weights(name.removesuffix(INDEX))
+def _is_consolidated(name: str) -> bool:
+    """Whether it is Mistral's form of the weights, which vLLM prefers and no trainer updates."""
+    return name.startswith("consolidated") and not roles.is_metadata_file(name)
 
 
-def is_weights(name: str) -> bool:
-    return name.endswith(SUFFIX) or (is_pickled(name) and not name.endswith(INDEX))
-
-
-def series_of(name: str) -> tuple[str, str, str] | None:
-    """The stem, count and suffix that a shard has in common with the others."""
-    shard = _SHARD.fullmatch(name)
-    return (shard["stem"], shard["count"], shard["suffix"]) if shard else None
+def _files_among(paths: Iterable[Path]) -> Iterator[Path]:
+    """The files among them and in them. A hidden one must be asked for by name."""
+    for path in paths:
+        inside = (each for each in path.rglob("*") if "/." not in f"/{each.relative_to(path)}")
+        yield from filter(Path.is_file, (path, *inside))
 
 
 def _walk(folder: Path, whole: bool) -> Iterator[tuple[Path, bool]]:
     for entry in sorted(folder.iterdir()):
-        name = entry.name.lower()
+        name = entry.name
         if name.startswith("."):
             yield entry, False
         elif entry.is_dir():
-            if entry.is_symlink() or _TRAINING_FOLDER.fullmatch(name):
-                yield entry, False
-            else:
-                yield from _walk(entry, whole)
-        elif not (is_pickled(entry.name) or _is_wanted(name)):
+            is_shunned = entry.is_symlink() or TRAINING_FOLDER.fullmatch(name.lower())
+            inside = [] if is_shunned or _is_bystander(entry) else list(_walk(entry, whole))
+            is_part = any(wanted and _marks_a_part(each) for each, wanted in inside)
+            yield from inside if is_part else [(entry, False)]
+        elif TRAINING_FILE.fullmatch(name.lower()) or not (
+            roles.is_read(name) or _is_template(entry)
+        ):
             yield entry, False
         elif entry.exists() or not whole:
             yield entry, entry.is_file()
@@ -136,10 +151,26 @@ def _walk(folder: Path, whole: bool) -> Iterator[tuple[Path, bool]]:
             raise PulsenetError(f"{entry} links to a file that is gone. Restore or download it.")
 
 
-def _is_wanted(name: str) -> bool:
-    return bool(_WANTED.fullmatch(name)) and not (
-        _TRAINING_FILE.fullmatch(name) or _SECRET.fullmatch(name)
+def _is_bystander(folder: Path) -> bool:
+    """Whether a subfolder lies in a whole transformers model, which has no use for it."""
+    if _PART.fullmatch(folder.name) or not any(folder.parent.glob(f"model*{SUFFIX}")):
+        return False
+    configs = (folder.parent / name for name in (roles.CONFIG, roles.PIPELINE))
+    text = "".join(map(text_of, configs))
+    return '"model_type"' in text and not re.search(
+        rf': *"(\./)?{re.escape(folder.name)}[/"]', text
     )
+
+
+def _is_template(path: Path) -> bool:
+    return bool(roles.TEMPLATE.fullmatch(f"{path.parent.name}/{path.name}"))
+
+
+def _marks_a_part(path: Path) -> bool:
+    """Whether a file makes its subfolder a part of the model. Any program has a config.json."""
+    is_layer = path.parent.name[0].isdecimal() and (path.parent.parent / roles.PIPELINE).exists()
+    is_telling = is_weights(path.name) or path.name.endswith("_config.json")
+    return is_telling or is_layer or _is_template(path)
 
 
 def way_to_weights(folder: Path, left_out: list[str]) -> str | None:
@@ -151,7 +182,7 @@ def way_to_weights(folder: Path, left_out: list[str]) -> str | None:
     if inner := sorted({str(path.parent.relative_to(folder)) for path in found}):
         latest = max(inner, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
         return f"Give one checkpoint inside it, such as {latest}/."
-    others = [name for name in left_out if not _TRAINING_FILE.fullmatch(Path(name).name)]
+    others = [name for name in left_out if not TRAINING_FILE.fullmatch(Path(name).name)]
     # DeepSpeed and DCP keep their files in a folder that is left out as a whole.
     others += [
         f"{name}{each.name}"
@@ -160,54 +191,3 @@ def way_to_weights(folder: Path, left_out: list[str]) -> str | None:
         if name.endswith("/")
     ]
     return way_in(others)
-
-
-def _check_count(path: Path, files: int) -> None:
-    if files > limits.FILES:
-        raise PulsenetError(
-            f"{path} is over the limit of {limits.FILES:,} files. "
-            "Give the folder of one checkpoint, or save it in larger shards."
-        )
-
-
-def _check_shards(folder: Path, files: dict[str, Path]) -> None:
-    for expected in _shard_sets(folder, files):
-        if missing := expected - files.keys():
-            raise PulsenetError(
-                f"{folder} lacks the shard {listed({name[:300] for name in missing}, most=1)}. "
-                "Wait until the checkpoint is written in full, or save it again."
-            )
-
-
-def _shard_sets(folder: Path, files: dict[str, Path]) -> Iterator[set[str]]:
-    indexed: set[str] = set()
-    for name, path in files.items():
-        if name.endswith(INDEX) and not is_metadata_file(name):
-            shards = {str(PurePosixPath(name).parent / shard) for shard in _indexed(path)}
-            # An index is often left behind when shards are merged, and loaders then ignore it.
-            if name.removesuffix(INDEX) not in files or shards & files.keys():
-                indexed |= shards
-                yield shards
-    # Shards' own names give their count, but some models number theirs loosely: an index wins.
-    for stem, count, suffix in sorted(_series(files) - _series(indexed)):
-        _check_count(folder, int(count))
-        first = 0 if f"{stem}-00000-of-{count}{suffix}" in files else 1
-        numbers = range(first, first + int(count))
-        yield {f"{stem}-{number:05}-of-{count}{suffix}" for number in numbers}
-
-
-def _series(names: Iterable[str]) -> set[tuple[str, str, str]]:
-    return set(filter(None, map(series_of, names)))
-
-
-def _indexed(index: Path) -> set[str]:
-    if index.stat().st_size > limits.HEADER_BYTES:
-        raise PulsenetError(f"{index} is over the limit of {limits.HEADER_BYTES:,} bytes.")
-    try:
-        shards = set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise PulsenetError(
-            f"{index} is not JSON with a weight_map. Save the checkpoint again."
-        ) from error
-    _check_count(index, len(shards))
-    return shards

@@ -62,6 +62,9 @@ class Source:
 
     def check_unchanged(self) -> None:
         """Raise if a file was written to, and so may mix two steps. Call it after the last read."""
+        self._check_stamps()
+
+    def _check_stamps(self) -> None:
         for name, stamp in self._stamps.items():
             if name not in self._pulled and is_written_since(stamp, self._descriptors[name]):
                 raise changed(name)
@@ -72,8 +75,13 @@ class Source:
         try:
             return files.read_into(self._descriptors[name], offset, buffer)
         except BadDataError as error:
-            self.check_unchanged()
+            self._check_stamps()
             raise PulsenetError(f"{name} cannot be read in full. {error}") from error
+
+    def text(self, name: str) -> bytes:
+        """All of a small file, such as a config. One that is absent or vast counts as empty."""
+        size = self._stamps[name].size if name in self._stamps else 0
+        return self._bytes_at(name, 0, size) if 0 < size <= limits.HEADER_BYTES else b""
 
     def _bytes_at(self, name: str, offset: int, size: int) -> bytes:
         self._read_into(name, offset, buffer := memoryview(bytearray(size)))

@@ -1,10 +1,13 @@
 """Publish from a transformers `Trainer`, and so from TRL's trainers."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Unpack
 
+import torch
 from transformers import TrainerCallback
 
+from pulsenet._checkpoint.selection import check_include
 from pulsenet._client.connection import log
 from pulsenet._client.handle import AnyPath
 from pulsenet._client.publication import Published
@@ -19,7 +22,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     `publisher` is a `Publisher`, or the data folder of a running node. Sending overlaps the next
     step. With `fleet`, training instead waits until that share of the fleet has each version.
-    `budget` goes to each `Publisher.publish`.
+    `budget` limits the versions in between: the first and the last are exact. The dtype "auto" is
+    FP16 for a model in FP16, and BF16 for any other.
     """
 
     def __init__(
@@ -27,17 +31,20 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         publisher: Publisher | AnyPath | None = None,
         *,
         every: int = 1,
-        dtype: str | None = "bf16",
+        dtype: str | None = "auto",
         lora: Lora = "merged",
+        include: str | Iterable[str] = (),
         fleet: float | None = None,
         timeout: float | None = 600,
         **budget: Unpack[BudgetOptions],
     ) -> None:
         if not (isinstance(every, int) and every >= 1):
             raise UsageError(f"`every` is a number of steps, 1 or more, not {every!r}.")
-        self._given, self._every, self._dtype = publisher, every, parse_dtype(dtype)
+        self._given, self._every = publisher, every
+        self._dtype = dtype if dtype == "auto" else parse_dtype(dtype)
         self._lora, self._fleet, self._timeout = lora, fleet, timeout
         # The checked globs are kept, since those given may be a generator.
+        self._include = check_include(include)
         self._budget: BudgetOptions = {**budget, "keep_exact": check_budget(**budget).keep_exact}
         self._publisher: Publisher | None = None
         self._last: tuple[int, Future[Published]] | None = None
@@ -50,38 +57,35 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         )
         if self._fleet is not None and state.is_world_process_zero:
             log.warning("Training begins once the fleet has the model. Peers need `pulsenet join`.")
-        self._publish(state.global_step, trainer).result()
+        self._publish(state.global_step, trainer, is_exact=True).result()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         if state.global_step % self._every == 0:
-            self._publish(state.global_step, trainer)
+            self._publish(state.global_step, trainer, is_exact=control.should_training_stop)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         assert self._publisher and self._last
         step, outcome = self._last
         best = state.best_global_step if args.load_best_model_at_end else None
-        if (final := best or state.global_step) != step:
-            outcome = self._publish(final, trainer)
-        if not (published := outcome.result()).exact and state.is_world_process_zero:
-            log.warning(
-                f"The budget leaves {published.residual:,} of the peers' weights different from "
-                "the trained ones. To send them, publish the model with exact=True."
-            )
+        if (final := best or state.global_step) != step or not outcome.result().exact:
+            self._publish(final, trainer, is_exact=True).result()
         if self._publisher is not self._given:
             self._publisher.close()
         self._publisher = None
 
-    def _publish(self, step: int, trainer: dict[str, Any]) -> Future[Published]:
+    def _publish(self, step: int, trainer: dict[str, Any], is_exact: bool) -> Future[Published]:
         publisher = self._publisher
         assert publisher
+        budget: BudgetOptions = {"exact": True} if is_exact else self._budget
         outcome = publisher.publish(
             trainer["model"],
             step=step,
-            dtype=self._dtype,
+            dtype=_half_of(trainer["model"]) if self._dtype == "auto" else self._dtype,
             tokenizer=trainer.get("processing_class"),
             lora=self._lora,
+            include=self._include,
             block=False,
-            **self._budget,
+            **budget,
         )
         self._last = step, outcome
         if self._fleet is not None:
@@ -90,3 +94,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
                 lambda: publisher.wait(version, fleet=self._fleet, timeout=self._timeout)
             )
         return outcome
+
+
+def _half_of(model: torch.nn.Module) -> str:
+    """The 16-bit dtype that rounds the model least. BF16 would drop three of FP16's bits."""
+    return "fp16" if getattr(model, "dtype", None) == torch.float16 else "bf16"

@@ -1,7 +1,7 @@
 """Hand a checkpoint to the trainer's node, as open files."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -44,12 +44,13 @@ def publish(
     startup: float,
     dtype: str | None = None,
     budget: Budget = NO_BUDGET,
+    fp32: frozenset[str] = frozenset(),
 ) -> Published:
     step, labels = check_step(step), check_labels(labels)
     with client.connect(startup) as connection:
         began = time.perf_counter()
         with open_files() as files:
-            request = control.Publish(list(files), step, labels, dtype, budget)
+            request = control.Publish(list(files), step, labels, dtype, budget, tuple(fp32))
             reply = client.ask(connection, request, control.Publication, None, [*files.values()])
     return published(reply.record, time.perf_counter() - began)
 
@@ -62,10 +63,11 @@ def publish_folder(
     dtype: object,
     budget: Budget,
     startup: float,
+    include: Sequence[str],
     left_out: list[str] | None = None,
 ) -> Published:
     """Publish a checkpoint on disk. Files that stay behind go into `left_out`, or into a note."""
-    cast, selection = parse_dtype(dtype), select(path)
+    cast, selection = parse_dtype(dtype), select(path, include)
     open_files = partial(
         open_converted,
         selection.files,
@@ -75,7 +77,8 @@ def publish_folder(
     if left_out is not None:
         left_out += selection.left_out
     elif selection.left_out:
-        client.show_note(f"Left out of the version: {listed([*map(repr, selection.left_out)])}.")
+        names = listed([*map(repr, selection.left_out)])
+        client.show_note(f"Left out, as no loader reads them: {names}. `include` sends them.")
     return done
 
 

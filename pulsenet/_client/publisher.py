@@ -12,8 +12,9 @@ from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, Unpack, overload
 
+from pulsenet._checkpoint.selection import check_include
 from pulsenet._client import publication, waits
 from pulsenet._client.backlog import Backlog
 from pulsenet._client.connection import STARTUP_SECONDS
@@ -46,6 +47,15 @@ class _Options(BudgetOptions, total=False):
     labels: Mapping[str, str] | None
     tokenizer: Any
     lora: Lora
+    include: str | Iterable[str]
+
+
+class _Checked(NamedTuple):
+    step: int | None
+    labels: dict[str, str]
+    cast: str | None
+    budget: Budget
+    include: tuple[str, ...]
 
 
 class Publisher(Handle):
@@ -101,6 +111,7 @@ class Publisher(Handle):
         labels: Mapping[str, str] | None = None,
         tokenizer: Any = None,
         lora: Lora = "merged",
+        include: str | Iterable[str] = (),
         block: bool = True,
         **budget: Unpack[BudgetOptions],
     ) -> Published | Future[Published]:
@@ -108,18 +119,20 @@ class Publisher(Handle):
 
         With `block=False`, return a future as soon as the weights may change again. `dtype` is
         "bf16", "fp16" or "fp32". A PEFT model goes merged, or with `lora="adapter"` as its adapter.
+        `include` has globs for further files of the folder, or of the one that the model is from.
         `budget` takes the options of budget mode, such as `max_patch_bytes`, or `exact=True`.
         """
         path = weights if isinstance(weights, str | os.PathLike) else None
 
-        def check() -> tuple[bool, int | None, dict[str, str], str | None, Budget]:
+        def check() -> tuple[bool, _Checked]:
             self._backlog.settle()
             if lora not in ("merged", "adapter"):
                 raise UsageError(f"`lora` is 'merged' or 'adapter', not {lora!r}.")
             if path is not None and (tokenizer is not None or lora != "merged"):
                 raise UsageError("A folder goes as it is saved. Leave `tokenizer` and `lora` out.")
             signed = check_step(step), check_labels(labels or {})
-            return path is None, *signed, parse_dtype(dtype), check_budget(**budget)
+            cast, limits = parse_dtype(dtype), check_budget(**budget)
+            return path is None, _Checked(*signed, cast, limits, check_include(include))
 
         with self._turn, files.explained():
             if self._is_closed:
@@ -129,9 +142,9 @@ class Publisher(Handle):
             if len({each[0] for each in checked}) > 1:
                 raise UsageError("Some ranks gave tensors and others a path. Give the same on all.")
             if path is None:
-                outcome = self._publish_tensors(weights, tokenizer, lora, *checked[0][1:])
+                outcome = self._publish_tensors(weights, tokenizer, lora, checked[0][1])
             else:
-                outcome = self._publish_path(path, *checked[0][1:])
+                outcome = self._publish_path(path, checked[0][1])
         if block:
             return outcome.result()
         self._close_at_exit()
@@ -185,21 +198,14 @@ class Publisher(Handle):
                 "Give the folder of the node that `pulsenet serve` runs."
             )
 
-    def _publish_path(
-        self,
-        path: AnyPath,
-        step: int | None,
-        labels: dict[str, str],
-        cast: str | None,
-        budget: Budget,
-    ) -> Future[Published]:
+    def _publish_path(self, path: AnyPath, options: _Checked) -> Future[Published]:
         """Publish a folder. This always blocks, since a folder has no snapshot but the version."""
 
         def publish() -> Published:
             with files.explained():
-                folder = files.given_path(path)
+                folder, (step, labels, cast, budget, include) = files.given_path(path), options
                 return publish_folder(
-                    self._client, folder, step, labels, cast, budget, STARTUP_SECONDS
+                    self._client, folder, step, labels, cast, budget, STARTUP_SECONDS, include
                 )
 
         outcome = Future[Published]()
@@ -207,22 +213,17 @@ class Publisher(Handle):
         return outcome
 
     def _publish_tensors(
-        self,
-        weights: object,
-        tokenizer: object,
-        lora: Lora,
-        step: int | None,
-        labels: dict[str, str],
-        cast: str | None,
-        budget: Budget,
+        self, weights: object, tokenizer: object, lora: Lora, options: _Checked
     ) -> Future[Published]:
         from pulsenet._torch.outbox import Outbox
 
-        began = time.perf_counter()
-        outbox = self._outbox = self._outbox or Outbox(self._ranks, self._mirror)
-        outbox.take(weights, cast, tokenizer, as_adapter=lora == "adapter")
+        began, (step, labels, cast, budget, include) = time.perf_counter(), options
+        if not (outbox := self._outbox):
+            in_base = self._ranks.on_first(self._fp32_in_base)
+            outbox = self._outbox = Outbox(self._ranks, self._mirror, in_base)
+        outbox.take(weights, cast, tokenizer, include, as_adapter=lora == "adapter")
 
-        def publish(descriptors: Mapping[str, int]) -> Published:
+        def publish(descriptors: Mapping[str, int], fp32: frozenset[str]) -> Published:
             with files.explained():
                 done = publication.publish(
                     self._client,
@@ -232,10 +233,15 @@ class Publisher(Handle):
                     STARTUP_SECONDS,
                     cast,
                     budget,
+                    fp32,
                 )
             return dataclasses.replace(done, seconds=time.perf_counter() - began)
 
         return self._backlog.start(partial(outbox.send, publish))
+
+    def _fp32_in_base(self) -> frozenset[str]:
+        base = self._client.call(control.GetBase(), control.Base, startup=STARTUP_SECONDS)
+        return frozenset(base.fp32)
 
     def _close_at_exit(self) -> None:
         atexit.unregister(self._at_exit)

@@ -154,6 +154,15 @@ class Publish(Tagged, frozen=True):
     labels: dict[str, str]
     dtype: str | None = None  # What the node casts the weights to.
     budget: Budget = NO_BUDGET
+    fp32: tuple[str, ...] = ()  # Tensors that the model keeps in FP32, which are not cast.
+
+
+class GetBase(Tagged, frozen=True):
+    pass
+
+
+class Base(Tagged, frozen=True):
+    fp32: tuple[str, ...]  # Tensors that the node's `--base` has in FP32 on purpose.
 
 
 class Publication(Tagged, frozen=True):
@@ -239,5 +248,5 @@ class Stopping(Tagged, frozen=True):
     pass
 
 
-TrainerRequest = Invite | Revoke | Publish | Rollback | Recover
+TrainerRequest = Invite | Revoke | Publish | GetBase | Rollback | Recover
 Request = TrainerRequest | GetStatus | Wait | Locate | GetLog | Lookup | Verify | Stop

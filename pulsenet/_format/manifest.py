@@ -1,6 +1,7 @@
 """A manifest: a layout and the hash of each segment. Its own hash names a version's bytes."""
 
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +24,14 @@ class Manifest:
 
     def hash_of(self, segment: Segment) -> bytes:
         return nth_hash(self.hashes, segment.number)
+
+    def are_alike(self, tensors: Collection[str], files: Collection[str]) -> bool:
+        """Whether the named tensors in these files all have the same bytes."""
+        hashes = dict.fromkeys(tensors, b"")
+        for segment in self.layout.segments:
+            if segment.tensor and segment.tensor.name in hashes and segment.file in files:
+                hashes[segment.tensor.name] += self.hash_of(segment)
+        return len(set(hashes.values())) <= 1
 
     def find(self, segment_hash: bytes) -> Segment | None:
         number = self._numbers.get(segment_hash)

@@ -10,10 +10,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
 from pulsenet._format import messages
 from pulsenet._format.messages import M
+
+FILE_MODE, FOLDER_MODE = 0o640, 0o750  # Weights are for their owner and group alone.
 
 # A bad sector, or a checksum that the file system rejects, is repaired like a wrong byte.
 _DAMAGE = errno.EIO, errno.EBADMSG, errno.EUCLEAN
@@ -32,12 +35,24 @@ def given_path(text: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def opened(path: Path | str, flags: int = os.O_RDONLY, mode: int = 0o644) -> Iterator[int]:
+def opened(path: Path | str, flags: int = os.O_RDONLY, mode: int = FILE_MODE) -> Iterator[int]:
     descriptor = os.open(path, flags, mode)
     try:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def create(path: Path) -> BinaryIO:
+    """Open a file of weights for writing."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, FILE_MODE))
+
+
+def shut_out_others(folder: Path) -> None:
+    """Take other users' rights to a folder away. Its owner's and its group's stay."""
+    with suppress(OSError):  # A disk that is read-only must not stop the start.
+        if (mode := folder.lstat().st_mode) & stat.S_IRWXO and stat.S_ISDIR(mode):
+            folder.chmod(stat.S_IMODE(mode) & ~stat.S_IRWXO)
 
 
 def read_into(descriptor: int, offset: int, buffer: memoryview) -> None:
@@ -126,7 +141,7 @@ def remove_temporaries(folder: Path) -> None:
 
 
 def write_file(
-    path: Path, data: bytes, *, durable: bool = True, mode: int = 0o644, via: Path | None = None
+    path: Path, data: bytes, *, durable: bool = True, mode: int = FILE_MODE, via: Path | None = None
 ) -> None:
     """Replace a file by way of a temporary one, which is made in the folder `via` or beside it.
 

@@ -10,6 +10,7 @@ from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import dtypes, limits
 from pulsenet._format.delta import MAGIC, Delta
 from pulsenet._format.layout import Layout, Segment
+from pulsenet._os import files
 from pulsenet._os.pool import OnProgress, for_each, scratch
 
 _LARGEST_SHARE = 0.25  # Of the dense size. Past that, a reload is hardly slower.
@@ -45,7 +46,7 @@ def write_changes(old: Folder, new: Folder, path: Path, on_progress: OnProgress)
         return Delta(tensor.name, start, indices.astype("<u4"), was[indices], now[indices]).encode()
 
     hasher, room = blake3(), max(_LARGEST_SHARE * after.dense_bytes, limits.SEGMENT_BYTES)
-    with path.open("wb") as file:
+    with files.create(path) as file:
 
         def append(encoded: bytes) -> None:
             if file.tell() + len(encoded) > room:

@@ -14,7 +14,7 @@ from pulsenet._format.blob import Blob
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import MAGIC, NO_BASE, State, encode_index
-from pulsenet._os import blobfile
+from pulsenet._os import blobfile, files
 from pulsenet._os.pool import OnProgress, for_each, scratch
 from pulsenet._patch import nonfinite
 from pulsenet._patch.checksums import checksum
@@ -139,7 +139,7 @@ def write_patch(
         patch.write(change.payload)
         changed += change.weights
 
-    with path.open("wb") as patch:
+    with files.create(path) as patch:
         patch.write(MAGIC)
         index = for_each_change(base, read_base, source.layout, read, inspect, take, on_progress)
         source.check_unchanged()

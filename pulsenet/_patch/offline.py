@@ -1,8 +1,8 @@
 """`diff` and `apply`: the patches that nodes exchange, as files, with no node."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from pulsenet._os import files
 from pulsenet._os.blobfile import BlobFile
 from pulsenet._os.pool import Watch
 from pulsenet._patch.diff import write_patch
+from pulsenet._patch.released import released_base
 from pulsenet._patch.replay import Replay
 
 
@@ -35,11 +36,11 @@ class Applied(NamedTuple):
     seconds: float
 
 
-def diff(old: Path, new: Path, patch: Path, watch: Watch) -> Diffed:
+def diff(old: Path, new: Path, patch: Path, watch: Watch, include: Sequence[str] = ()) -> Diffed:
     began = time.perf_counter()
     if patch.exists() and not _looks_like_patch(patch):
         raise PulsenetError(f"{patch} exists and is not a patch. Name another file.")
-    with _open(old) as (before, _), _open(new) as (after, left_out):
+    with _open(old, include) as (before, _), _open(new, include) as (after, left_out):
         base = manifest_of(before.layout, before.read_hashed, watch("Hashing the base"))
         patch.parent.mkdir(parents=True, exist_ok=True)
         with files.temporary(patch.parent) as unfinished:
@@ -58,13 +59,19 @@ def diff(old: Path, new: Path, patch: Path, watch: Watch) -> Diffed:
     )
 
 
-def apply(old: Path, patch_file: Path, new: Path, watch: Watch) -> Applied:
+def apply(
+    old: Path, patch_file: Path, new: Path, watch: Watch, include: Sequence[str] = ()
+) -> Applied:
     """Write the patched checkpoint: one file if `old` is one, and otherwise a folder."""
     began = time.perf_counter()
     output.check_vacant(new)
     patch = _read_patch(patch_file)
-    with _open(old) as (before, _):
-        base = manifest_of(before.layout, before.read_hashed, watch("Hashing the base"))
+    with ExitStack() as stack:
+        for globs in dict.fromkeys([tuple(include), released_base(old)]):
+            before, _ = stack.enter_context(_open(old, globs))
+            base = manifest_of(before.layout, before.read_hashed, watch("Hashing the base"))
+            if base.state in (patch.base, patch.target):
+                break
         if base.state != patch.base:
             raise PulsenetError(_wrong_base(old, base.state, patch))
         replay = Replay(base, before.read, [patch])
@@ -80,8 +87,8 @@ def apply(old: Path, patch_file: Path, new: Path, watch: Watch) -> Applied:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[tuple[Source, list[str]]]:
-    paths, left_out = select(path)
+def _open(path: Path, include: Sequence[str]) -> Iterator[tuple[Source, list[str]]]:
+    paths, left_out = select(path, include)
     # A lone file's name is no part of its state, so that a renamed copy is still the right base.
     lone = "pytorch_model.bin" if is_pickled(path.name) else "model.safetensors"
     with open_converted({lone: path} if path.is_file() else paths) as descriptors:

@@ -1,11 +1,10 @@
-"""The weights folder: working copies of versions, and the link `current`.
+"""The weights folder: the working copies of versions.
 
 A copy is a cache of the store. Its path is never used again, and while it is leased it is never
 touched. The newest retired copy is kept, and its files become the next draft.
 """
 
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -18,40 +17,32 @@ from pulsenet._format.control import Hold
 from pulsenet._format.layout import Layout
 from pulsenet._format.record import Record
 from pulsenet._os import files, lease, open_files
-
-CURRENT = "current"
-_COPY = re.compile(r"v(?P<version>\d+)-[0-9a-f]{8}")
-
-
-def linked_copy(folder: Path) -> Path | None:
-    """What `current` names, if it is a link that a node made."""
-    link = folder / CURRENT
-    target = str(link.readlink()) if link.is_symlink() else ""
-    return folder / target if _COPY.fullmatch(target) else None
+from pulsenet._store.link import COPY, Link
 
 
 class Copies:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.link = folder, Link(folder)
         self._may_reuse = open_files.sees_all_readers(folder)
         for unfinished in self.drafts():
             _remove(unfinished)
+        for copy in self.paths():
+            files.shut_out_others(copy)
 
     @property
     def linked_version(self) -> int:
-        linked = linked_copy(self.folder)
-        return version_of(linked) if linked else 0
+        return version_of(linked) if (linked := self.link.target) else 0
 
     def newest(self, version: int) -> Path | None:
         """The copy of a version that was last in use, if any is left."""
-        linked = linked_copy(self.folder)
+        linked = self.link.target
         found = [path for path in self.paths() if version_of(path) == version]
         return linked if linked in found else next(iter(found), None)
 
     def draft(self, layout: Layout, sparing: Path | None) -> Draft:
         """Start a draft, which `settle` or `abandon` ends. `sparing` is the copy in use."""
         path = files.hidden(self.folder)
-        path.mkdir(parents=True)
+        path.mkdir(files.FOLDER_MODE, parents=True)
         try:
             for copy in self._retired(sparing):
                 with self._taken(copy) as spare:
@@ -72,16 +63,6 @@ class Copies:
     def abandon(self, draft: Draft) -> None:
         """Remove a draft, unless it has been settled."""
         _remove(draft.path)
-
-    def point_at(self, copy: Path | None) -> None:
-        if copy is None:
-            (self.folder / CURRENT).unlink(missing_ok=True)
-            return
-        if linked_copy(self.folder) == copy:
-            return
-        with files.temporary(self.folder) as link:
-            link.symlink_to(copy.name)
-            link.replace(self.folder / CURRENT)
 
     def sweep(self, sparing: Path | None, spares: int = 1) -> None:
         """Remove the retired copies that nobody holds, but for the newest `spares`."""
@@ -105,7 +86,7 @@ class Copies:
 
     def paths(self) -> list[Path]:
         """The paths of all copies, newest first."""
-        found = (path for path in self.folder.iterdir() if _COPY.fullmatch(path.name))
+        found = (path for path in self.folder.iterdir() if COPY.fullmatch(path.name))
         return sorted(found, key=lambda path: (version_of(path), path), reverse=True)
 
     def _retired(self, sparing: Path | None) -> list[Path]:

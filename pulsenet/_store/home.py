@@ -14,7 +14,7 @@ from pulsenet._format.control import sendable
 from pulsenet._format.ticket import Address, Ticket
 from pulsenet._format.wire import Contact
 from pulsenet._os import files, lease
-from pulsenet._store.copies import CURRENT, linked_copy
+from pulsenet._store.link import CURRENT, linked_copy
 
 IDENTITY, _POSITION, _CONTACTS = "identity", "position", "contacts"
 _UNRECOVERED = "unrecovered"
@@ -58,8 +58,8 @@ def check_free(folder: Path, kind: str) -> None:
 
 
 @contextmanager
-def occupy(folder: Path, kind: str, mode: int) -> Iterator[None]:
-    folder.mkdir(mode, parents=True, exist_ok=True)
+def occupy(folder: Path, kind: str) -> Iterator[None]:
+    folder.mkdir(files.FOLDER_MODE, parents=True, exist_ok=True)
     claim = _claim(folder, kind)
     try:
         yield

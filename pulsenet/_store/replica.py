@@ -19,9 +19,10 @@ from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, holdings_
 from pulsenet._format.layout import Layout
 from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
+from pulsenet._os import files
 from pulsenet._os.pool import OnProgress
 from pulsenet._store import home
-from pulsenet._store.copies import Copies, linked_copy, version_of
+from pulsenet._store.copies import Copies, version_of
 from pulsenet._store.retention.anchors import offered
 from pulsenet._store.retention.space import Room, measure
 from pulsenet._store.store import Store
@@ -58,7 +59,7 @@ class Replica:
         position = home.read_position(data_dir)
         self.position = position.version or newest
         if position.version > linked or position.boot != home.boot_id():
-            self.copies.point_at(None)  # It is stale, or a power cut may have torn the copy.
+            self.copies.link.point_at(None)  # It is stale, or a power cut may have torn the copy.
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.
         self._stock = Holdings()
         self._resumed = False
@@ -102,13 +103,13 @@ class Replica:
     def inspect(self, on_progress: OnProgress) -> None:
         """Hash the copy if it may have changed, and withdraw it if it has."""
         self.store.restore_folders()
-        self.copies.folder.mkdir(parents=True, exist_ok=True)
+        self.copies.folder.mkdir(files.FOLDER_MODE, parents=True, exist_ok=True)
         if not (self._resumed or self.copy):
             self._resume(on_progress)
         elif (copy := self.copy) and (self.is_suspect or copy.stamps != copy.folder.stamps()):
             self._check(copy.record, copy.folder, on_progress)
-        elif self.current and linked_copy(self.copies.folder) != self.current.folder.path:
-            self.copies.point_at(self.current.folder.path)
+        elif self.current and self.copies.link.target != self.current.folder.path:
+            self.copies.link.point_at(self.current.folder.path)
         if (waiting := self._next) and waiting.stamps == waiting.folder.stamps():
             self.switch(waiting.record, waiting.folder)
         self._next = None
@@ -129,7 +130,9 @@ class Replica:
                 folder.sync()
             home.save_position(self._data_dir, record.version)
             self.position = record.version
-            self.copies.point_at(folder.path)
+            if linked := self.current:
+                self.copies.link.let_loads_finish(linked.folder, folder)
+            self.copies.link.point_at(folder.path)
             self._replaced += bool(self.copy and self.copy.damaged_files)
             self.copy, self._next = self._next, None
         finally:
@@ -179,7 +182,7 @@ class Replica:
         elif record and (folder := self._stored_copy(record, on_progress)):
             self._check(record, folder, on_progress)
         else:
-            self.copies.point_at(None)
+            self.copies.link.point_at(None)
         self._resumed = record is not None or not self.position
 
     def _stored_copy(self, record: Record, on_progress: OnProgress) -> Folder | None:
@@ -188,7 +191,7 @@ class Replica:
         if manifest := self.store.manifest(record):
             return Folder(path, manifest)
         with suppress(PulsenetError):  # A sound copy gives its own manifest.
-            if (manifest := Seed(path, on_progress).manifest).state == record.state:
+            if (manifest := Seed(path, on_progress, include=["*"]).manifest).state == record.state:
                 return Folder(path, manifest)
         return None
 
@@ -199,4 +202,4 @@ class Replica:
         if damaged:
             log.warning("%s is damaged, so it is withdrawn.", folder.path / damaged[0])
         self.take_stock()
-        self.copies.point_at(None if damaged else folder.path)
+        self.copies.link.point_at(None if damaged else folder.path)

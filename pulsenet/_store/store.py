@@ -40,7 +40,8 @@ _NO_VERSION = 2**62
 
 class Store:
     def __init__(self, folder: Path, channel: bytes) -> None:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(files.FOLDER_MODE, exist_ok=True)
+        files.shut_out_others(folder)
         self.losses, self.folder = 0, folder
         self.chain = Chain(folder / "records", channel)
         self.patches = Blobs(folder / "patches", self.note_loss)
@@ -62,7 +63,7 @@ class Store:
         folders = (self.folder / name for name in FOLDERS)
         if gone := [folder for folder in folders if not folder.is_dir()]:
             for folder in self.folder, *gone:
-                folder.mkdir(exist_ok=True)
+                folder.mkdir(files.FOLDER_MODE, exist_ok=True)
             self.chain.damaged()
             self.note_loss(gone[0])
 

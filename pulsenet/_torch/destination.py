@@ -16,7 +16,7 @@ from pulsenet._format.layout import Segment
 from pulsenet._os.pool import for_each, scratch, unwatched
 from pulsenet._torch import names
 from pulsenet._torch.conversions import Blend, Cut, convert, saved_form
-from pulsenet._torch.fit import Offered, match
+from pulsenet._torch.fit import Fit, Offered, match
 from pulsenet._torch.flat import stretch
 from pulsenet._torch.shards import is_sharded
 from pulsenet._torch.weights import ADAPTER_FILE, has_adapter, transformers_model
@@ -36,40 +36,33 @@ class Destination:
 
     @torch.inference_mode()  # It may write to tensors made in any mode.
     def load(self, folder: Folder) -> None:
-        offered = Offered.by(folder.manifest)
-        tensors, model = self._fitting(offered)
-        wanted = saved_form(model, tensors)
+        tensors, fit = self._fit(folder)
         cuts: Targets = defaultdict(list)
         blends: dict[Blend, dict[str, str]] = defaultdict(dict)
-        for giver, takers in match(offered, wanted, names.ties_of(tensors)).items():
+        for giver, takers in match(fit, tensors, folder.manifest).items():
             for name in takers:
-                if isinstance(origin := wanted[name].origin, Cut):
+                if isinstance(origin := fit.wanted[name].origin, Cut):
                     cuts[giver].append(origin.of(tensors[origin.source]))
                 else:
                     blends[origin][name] = giver
         for blend, givers in blends.items():
-            self._load_blend(folder, model, {name: tensors[name] for name in blend.sources}, givers)
-        self._load(folder, cuts)
+            self._load_blend(folder, fit, {name: tensors[name] for name in blend.sources}, givers)
+        self._load(folder, fit, cuts)
+        fit.finish()
 
-    def _fitting(self, offered: Offered) -> tuple[names.Tensors, Any]:
-        """The tensors to fill, and their model if the version has them in its form on disk."""
-        files = {file.name for file in offered.manifest.layout.files}
-        if ADAPTER_FILE in files and has_adapter(self._weights):
-            from pulsenet._torch import lora
+    def _fit(self, folder: Folder) -> tuple[names.Tensors, Fit]:
+        """The tensors to fill, and how their own loader would pair them with the version's."""
+        if ADAPTER_FILE in folder.files and has_adapter(self._weights):
+            from pulsenet._torch import adapter
 
-            return lora.adapter(self._weights)[0], None
-        model = transformers_model(self._weights)
-        unsaved = (
-            set(getattr(model, "_keys_to_ignore_on_save", None) or ()) - offered.tensors.keys()
-        )
-        tensors = {name: each for name, each in self._all.items() if name not in unsaved}
-        is_as_in_memory = all(
-            name in tensors and tensors[name].shape == each.shape
-            for name, each in offered.tensors.items()
-        )
-        return tensors, None if is_as_in_memory else model
+            return adapter.fit(self._weights, folder)
+        if model := transformers_model(self._weights):
+            from pulsenet._torch import loader
 
-    def _load(self, folder: Folder, targets: Targets) -> None:
+            return self._all, loader.fit(model, self._all, folder)
+        return self._all, Fit(Offered.by(folder.manifest), saved_form(None, self._all))
+
+    def _load(self, folder: Folder, fit: Fit, targets: Targets) -> None:
         def load_batch(span: Segment) -> None:
             assert span.dtype
             dtype, buffer = names.DTYPES[span.dtype], scratch(span.size)
@@ -84,7 +77,8 @@ class Destination:
                 values = torch.frombuffer(buffer, dtype=torch.uint8).view(dtype)
                 self._writer.write(pieces, values, span.number, self._touch)
 
-        batches = _batches(folder.manifest.layout.segments, targets)
+        segments = folder.manifest.layout.segments
+        batches = _batches((each for each in segments if each.file in fit.offered.files), targets)
         spans = [  # To `for_each`, a batch is one segment.
             batch[0][0]._replace(number=number, size=sum(each.size for each, _ in batch))
             for number, batch in enumerate(batches)
@@ -94,13 +88,13 @@ class Destination:
         self._synchronize()
 
     def _load_blend(
-        self, folder: Folder, model: Any, tensors: names.Tensors, givers: dict[str, str]
+        self, folder: Folder, fit: Fit, tensors: names.Tensors, givers: dict[str, str]
     ) -> None:
         """Load tensors that the loader mixes. Converting their indices shows where each goes."""
         sizes = [1, *(tensor.numel() for tensor in tensors.values())]  # Index 0 is padding.
         _, *numbers = torch.arange(sum(sizes), device="cpu").split_with_sizes(sizes)
         numbered = zip(tensors.items(), numbers, strict=True)
-        indices = convert(model, {name: own.view(each.shape) for (name, each), own in numbered})
+        indices = convert(fit.model, {name: own.view(each.shape) for (name, each), own in numbered})
         if any(indices[name].dtype != torch.int64 for name in givers):
             raise UsageError(
                 f"{next(iter(givers))!r} is computed as this model loads, so it cannot be synced. "
@@ -109,7 +103,7 @@ class Destination:
         flat = torch.cat([tensor.flatten().cpu() for tensor in tensors.values()])
         flat = torch.cat([flat.new_zeros(1), flat])
         staged = {name: flat[indices[name]] for name in givers}
-        self._load(folder, {givers[name]: [each] for name, each in staged.items()})
+        self._load(folder, fit, {givers[name]: [each] for name, each in staged.items()})
         for name, each in staged.items():
             flat[indices[name]] = each
         for tensor, new in zip(tensors.values(), flat.split_with_sizes(sizes)[1:], strict=True):

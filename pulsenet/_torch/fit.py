@@ -1,8 +1,9 @@
 """Pair a version's tensors with a model's, or say why they do not fit."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,14 +11,10 @@ from pulsenet._errors import UsageError
 from pulsenet._format import safetensors
 from pulsenet._format.manifest import Manifest
 from pulsenet._torch.conversions import Cut, Saved
-from pulsenet._torch.names import DTYPES, bare_names
+from pulsenet._torch.names import DTYPES, Tensors, bare_names, ties_of
 from pulsenet._wording import listed
 
-_WIDENINGS = {
-    (narrow, wide)
-    for narrow in (torch.bfloat16, torch.float16, torch.float32)
-    for wide in (torch.float32, torch.float64)
-}
+_FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _LORA_ADVICE = (
     "A PEFT model takes a version published with lora='adapter', and the same LoraConfig. "
     "A plain model takes a merged one."
@@ -27,43 +24,61 @@ _LORA_ADVICE = (
 class Offered(NamedTuple):
     """A version's tensors under their bare names, and under those of their ties."""
 
-    manifest: Manifest
+    files: frozenset[str]
     tensors: dict[str, safetensors.Tensor]
 
     @classmethod
-    def by(cls, manifest: Manifest) -> "Offered":
-        layout = manifest.layout
-        saved = {tensor.name: tensor for tensor in layout.tensors}
-        for file in layout.files:
+    def by(cls, manifest: Manifest, is_read: Callable[[str], object] = bool) -> "Offered":
+        """The tensors in the files that `is_read` picks, or in all if it picks no weights."""
+        shards = [
+            each
+            for each in zip(manifest.layout.files, manifest.layout.tensors_by_file, strict=True)
+            if each[0].header
+        ]
+        shards = [each for each in shards if is_read(each[0].name)] or shards
+        saved = {tensor.name: tensor for _, tensors in shards for tensor in tensors}
+        for file, _ in shards:
             ties = safetensors.metadata(file.header).items()
             saved |= {
                 tied: saved[name] for tied, name in ties if name in saved and tied not in saved
             }
         tensors = dict(zip(bare_names([*saved]), saved.values(), strict=True))
-        if len({tensor.name for tensor in tensors.values()}) < len(layout.tensors):
+        if len({each.name for each in tensors.values()}) < sum(len(own) for _, own in shards):
             raise UsageError(
                 "The version has two tensors of one name, in different files. "
                 "Load the one you want from the folder that `pulsenet hold` gives."
             )
-        return cls(manifest, tensors)
+        return cls(frozenset(file.name for file, _ in shards), tensors)
 
 
-def match(offered: Offered, wanted: dict[str, Saved], ties: dict[str, str]) -> dict[str, list[str]]:
-    """For each tensor of the version, the names in `wanted` that take its values."""
+@dataclass
+class Fit:
+    """Both sides of a sync, under the same names."""
+
+    offered: Offered
+    wanted: dict[str, Saved]
+    model: Any = None  # Whose conversions make the blends in `wanted`.
+    may_narrow: Collection[str] = ()  # The wanted tensors that their loader would round too.
+    finish: Callable[[], object] = field(default=lambda: None)
+
+
+def match(fit: Fit, tensors: Tensors, manifest: Manifest) -> dict[str, list[str]]:
+    """For each tensor of the version, the wanted names that take its values."""
+    offered, ties = fit.offered.tensors, ties_of(tensors)
     groups: dict[object, list[str]] = defaultdict(list)
-    for name, (_, _, origin) in wanted.items():
+    for name, (_, _, origin) in fit.wanted.items():
         if isinstance(origin, Cut):
             groups[ties.get(origin.source, origin.source), origin.box].append(name)
         else:
             groups[name].append(name)
     takers: dict[str, list[str]] = defaultdict(list)
-    unfilled, unused = [], {tensor.name for tensor in offered.tensors.values()}
+    unfilled, unused = [], {tensor.name for tensor in offered.values()}
     for names in groups.values():
-        if found := [name for name in names if name in offered.tensors]:
-            givers = {offered.tensors[name].name for name in found}
-            _check_fits(offered.tensors[found[0]], wanted[found[0]])
-            _check_alike(offered.manifest, givers)
-            takers[offered.tensors[found[0]].name].append(found[0])
+        if found := [name for name in names if name in offered]:
+            givers = {offered[name].name for name in found}
+            _check_fits(offered[found[0]], fit.wanted[found[0]], found[0] in fit.may_narrow)
+            _check_alike(manifest, fit.offered.files, givers)
+            takers[offered[found[0]].name].append(found[0])
             unused -= givers
         else:
             unfilled.append(names[0])
@@ -77,10 +92,12 @@ def match(offered: Offered, wanted: dict[str, Saved], ties: dict[str, str]) -> d
     return takers
 
 
-def _check_fits(saved: safetensors.Tensor, wanted: Saved) -> None:
+def _check_fits(saved: safetensors.Tensor, wanted: Saved, may_narrow: bool) -> None:
     dtype = DTYPES.get(saved.dtype)
-    is_exact = dtype == wanted.dtype or (dtype, wanted.dtype) in _WIDENINGS
-    if saved.shape != wanted.shape or not is_exact:
+    is_castable = dtype in _FLOATS and wanted.dtype in _FLOATS
+    is_wider = dtype and dtype.itemsize < wanted.dtype.itemsize
+    is_right = dtype == wanted.dtype or (is_castable and (is_wider or may_narrow))
+    if saved.shape != wanted.shape or not is_right:
         advice = "the same model"
         if saved.shape == wanted.shape:
             advice = "a model in the published dtype or a wider one, or publish with `dtype`"
@@ -91,14 +108,8 @@ def _check_fits(saved: safetensors.Tensor, wanted: Saved) -> None:
         )
 
 
-def _check_alike(manifest: Manifest, names: set[str]) -> None:
-    if len(names) == 1:
-        return
-    hashes: dict[str, bytes] = defaultdict(bytes)
-    for segment in manifest.layout.segments:
-        if segment.tensor and segment.tensor.name in names:
-            hashes[segment.tensor.name] += manifest.hash_of(segment)
-    if len(set(hashes.values())) > 1:
+def _check_alike(manifest: Manifest, files: frozenset[str], names: set[str]) -> None:
+    if len(names) > 1 and not manifest.are_alike(names, files):
         raise UsageError(
             f"{_some(names)} differ in the version and are tied here, so no tensor was changed. "
             "Give a model in which they are not tied."

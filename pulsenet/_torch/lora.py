@@ -1,36 +1,34 @@
-"""A PEFT model as its adapter, or as the plain model that merging would give.
+"""A PEFT model as the plain model that merging would give.
 
 The trainer's own layers are never merged: unmerging does not bring their bits back.
 """
 
-import json
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
 
 from pulsenet._errors import UsageError
 from pulsenet._torch.names import Tensors, bare_names, named_tensors
 from pulsenet._torch.shards import whole
 
-Merges = dict[str, Callable[[], torch.Tensor]]
+
+class Merge(NamedTuple):
+    """A tensor of an adapted layer, made when called. Two that are equal give the same values."""
+
+    merge: Callable[[Any], Tensors]
+    layer: Any
+    name: str
+
+    def __call__(self) -> torch.Tensor:
+        return self.merge(self.layer)[self.name]
 
 
-def adapter(model: Any) -> tuple[Tensors, bytes]:
-    """The active adapter's tensors and config, as `save_pretrained` writes them."""
-    names = model.active_adapters if isinstance(model, PeftModel) else model.active_adapters()
-    if len(names) != 1:
-        raise UsageError(f"{len(names)} adapters are active. Choose one with `set_adapter`.")
-    # Left to itself, it would ask the Hub at every step whether the vocabulary has changed.
-    state = get_peft_model_state_dict(model, adapter_name=names[0], save_embedding_layers=False)
-    prefix = "" if isinstance(model, PeftModel) else "base_model.model."
-    config = {**model.peft_config[names[0]].to_dict(), "inference_mode": True}
-    text = json.dumps(config, indent=2, sort_keys=True, default=sorted)  # It has sets.
-    return {prefix + name: each for name, each in named_tensors(state).items()}, text.encode()
+Merges = dict[str, Merge]
 
 
 def merged(model: Any) -> tuple[Any, Tensors, Merges]:
@@ -40,16 +38,20 @@ def merged(model: Any) -> tuple[Any, Tensors, Merges]:
     base = model.get_base_model() if isinstance(model, PeftModel) else model
     tensors, merges = named_tensors(base), Merges()
     merge = lru_cache(maxsize=1)(_merge)  # A layer's weight and bias come in turn.
-    for path, layer in _adapted(base, ""):
+    for path, wrapper in _adapted(base, ""):
         (prefix,) = bare_names([path])
-        for name in named_tensors(layer):
+        for name in named_tensors(wrapper):
             del tensors[prefix + name]
-        for name, tensor in named_tensors(_plain(layer, path)).items():
+        layer = _active(wrapper, path)
+        plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
+        for name, tensor in named_tensors(plain).items():
             tensors[prefix + name] = tensor
             if _is_pending(layer):
                 if tensor.dtype.itemsize == 1 or not tensor.is_floating_point():
                     raise _unmergeable(f"The quantized {prefix + name!r}")
-                merges[prefix + name] = partial(lambda at, key: merge(at)[key], layer, name)
+                # The trainable tokens of a tied head are those of its embedding.
+                tied = getattr(layer, "tied_adapter", None) if name == "weight" else None
+                merges[prefix + name] = Merge(merge, tied or layer, name)
     return base, tensors, merges
 
 
@@ -61,9 +63,12 @@ def _adapted(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
             yield from _adapted(child, f"{path}{name}.")
 
 
-def _plain(layer: Any, path: str) -> Any:
+def _active(layer: Any, path: str) -> Any:
+    """The layer that a wrapper runs."""
     if isinstance(layer, BaseTunerLayer):
-        return layer.get_base_layer()
+        return layer
+    if isinstance(layer, TrainableTokensWrapper):
+        return layer.token_adapter
     if not isinstance(layer, ModulesToSaveWrapper):
         raise _unmergeable(f"The {type(layer).__name__} at {path[:-1]!r}")
     active = [name for name in layer.active_adapters if name in layer.modules_to_save]
@@ -78,7 +83,10 @@ def _merge(layer: Any) -> Tensors:
     """The layer's merged tensors. PEFT's own code makes them, as in `merge_and_unload`."""
     inner = _stand_in(layer)
     while isinstance(inner, BaseTunerLayer):  # Each adapted parameter of a module wraps it again.
-        inner.merge()
+        try:
+            inner.merge()
+        except (RuntimeError, ValueError) as error:  # PEFT refuses some options, such as aLoRA.
+            raise _unmergeable(f"This adapter ({error})") from error
         inner = inner.base_layer
     return dict(inner.named_parameters()) | dict(inner.named_buffers())
 

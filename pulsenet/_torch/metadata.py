@@ -1,147 +1,161 @@
 """The config, generation config and tokenizer that go with a transformers model.
 
-What training has not changed is sent as the files that the model was loaded from. So it matches
-the same model as `--base` or `--seed`, and an engine with an older transformers can read it.
+What training has changed is saved by transformers. The rest goes as the files that the model was
+loaded from, so that it matches `--base` or `--seed`, and an older transformers can read it.
 """
 
 import copy
+import json
 import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pulsenet._errors import UsageError
+from pulsenet._checkpoint.roles import CONFIG, GENERATION, supplement
+from pulsenet._torch import origin
+from pulsenet._torch import tokenizer as tokenizers
 from pulsenet._torch.names import DTYPE_NAMES
 from pulsenet._torch.weights import Weights
 from pulsenet._views.cast.rules import corrected_config
 
 Files = dict[str, bytes]
+Json = dict[str, Any]
 
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
-_TOKENIZER = re.compile(
-    r"(tokenizer(_config)?|vocab|special_tokens_map|added_tokens|tekken)\.json|(vocab|merges)\.txt"
-    r"|chat_template\.(jinja|json)|.*\.(model(\.v\d+\w*)?|tiktoken|spm)"
-)
-_PROCESSOR = re.compile(r"\w*processor_config\.json")
-# What may change within one tokenizer. Its whole vocabulary takes too long to read at every step.
-_EDITABLE = "added_tokens_decoder", "special_tokens_map", "chat_template"
 # Trainers and loaders set these for their own use.
 _INCIDENTAL = re.compile(
-    r"_.*|use_cache|(torch_)?dtype|transformers_version|architectures|(pad|bos|eos)_token_id"
+    r"_.*|use_cache|(torch_)?dtype|transformers_version|architectures"
     r"|output_router_logits|distributed_config"
 )
 
 
 def outline(weights: Weights, tokenizer: Any) -> object:
     """A cheap summary of what the files are made from, so that they are remade only on a change."""
-    config = getattr(weights.model, "config", None)
-    generation = getattr(weights.model, "generation_config", None)
-    configs = _essence(config), _essence(generation), generation and _stops(generation)
-    layers = tokenizer, getattr(tokenizer, "tokenizer", None)  # A processor has one inside.
-    editable = [repr(getattr(each, name, None)) for each in layers for name in _EDITABLE]
-    return weights.adapter_config, configs, tokenizer, editable
+    configs = [_essence(getattr(weights.model, n, None)) for n in ("config", "generation_config")]
+    return weights.adapter_config, configs, tokenizer, [*tokenizers.settings(tokenizer)]
 
 
-def metadata_files(weights: Weights, tokenizer: Any, cast: str | None) -> Files:
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise UsageError(
-            f"A {type(tokenizer).__name__} is no tokenizer. Give one from `AutoTokenizer`."
-        )
-    model, files = weights.model, Files()
-    origin = None if model is None else _origin(model)
+def metadata_files(
+    weights: Weights, tokenizer: Any, cast: str | None, include: Sequence[str]
+) -> Files:
+    tokenizers.check(tokenizer)
+    model = weights.model
+    folder = None if model is None else origin.folder_of(model)
+    files = {} if model is None else origin.files_of(model, include)
     if weights.adapter_config:
         files["adapter_config.json"] = weights.adapter_config
     if model is not None:
-        files |= _read(origin, _PROCESSOR) | _config(weights, origin)
-        files[_CONFIG] = corrected_config(files[_CONFIG], cast or DTYPE_NAMES[model.dtype])
+        files |= _config(weights, folder)
+        files[CONFIG] = corrected_config(files[CONFIG], cast or DTYPE_NAMES[model.dtype])
         if generation := getattr(model, "generation_config", None):
-            files[_GENERATION] = _generation_config(generation, origin)
-    if tokenizer is None or _is_same_tokenizer(tokenizer, origin):
-        return files | _read(origin, _TOKENIZER)
-    return files | _saved(tokenizer)
+            files |= _generation_config(generation, folder if GENERATION in files else None)
+    return files if tokenizer is None else _with_tokenizer(files, tokenizer, folder)
 
 
-def _origin(model: Any) -> Path | None:
-    """The folder that the model was loaded from, if it is still on this host."""
-    from huggingface_hub import try_to_load_from_cache
+def _config(weights: Weights, folder: Path | None) -> Files:
+    """The config, and the model's own code if it has any."""
+    from transformers.dynamic_module_utils import custom_object_save
 
-    name, revision = model.config.name_or_path, getattr(model.config, "_commit_hash", None)
-    if name and Path(name, _CONFIG).is_file():
-        return Path(name)
-    with suppress(ValueError):  # It is no name on the Hub.
-        if isinstance(cached := try_to_load_from_cache(name, _CONFIG, revision=revision), str):
-            return Path(cached).parent
-    return None
-
-
-def _config(weights: Weights, origin: Path | None) -> Files:
     model, config = weights.model, copy.deepcopy(weights.model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = str(model.dtype).removeprefix("torch.")
-    if getattr(config, "tie_word_embeddings", False) and not weights.ties:
-        config.tie_word_embeddings = not _has_own_head(weights)
-    if hasattr(config, "use_cache"):
-        config.use_cache = True  # The Trainer turns it off.
-    code = _read(origin, re.compile(r"\w+\.py")) if hasattr(config, "auto_map") else {}
-    loaded = _loaded(config, origin)
-    is_same = loaded and loaded.architectures == config.architectures
-    if origin and is_same and _essence(loaded) == _essence(config):
-        return code | {_CONFIG: (origin / _CONFIG).read_bytes()}
-    return code | _saved(config)
+    for each in _nested(config):
+        if getattr(each, "tie_word_embeddings", False) and _has_own_head(weights):
+            each.tie_word_embeddings = False
+    for each in config, config.get_text_config(decoder=True):
+        if hasattr(each, "use_cache"):
+            each.use_cache = True  # The Trainer turns it off.
+    code = _saved(lambda to: model._auto_class and custom_object_save(model, to, config))
+    amended = folder and _amended(folder, config)
+    return code | ({CONFIG: amended} if amended else _saved(config.save_pretrained))
+
+
+def _amended(folder: Path, config: Any) -> bytes | None:
+    """The folder's config with the values that have changed, if that then loads as `config` does.
+
+    A Trainer often sets only a pad token, and that should not respell every other setting.
+    """
+    if (loaded := _loaded(config, folder)) is None:
+        return None
+    text, old, new = (folder / CONFIG).read_bytes(), _settings(loaded), _settings(config)
+    if _essence(old) == _essence(new) and loaded.architectures == config.architectures:
+        return text
+    edited = _edited(json.loads(text), old, new) | {"architectures": config.architectures}
+    text = (json.dumps(edited, indent=2) + "\n").encode()
+    with TemporaryDirectory() as trial:
+        Path(trial, CONFIG).write_bytes(text)
+        return text if _essence(_loaded(config, Path(trial))) == _essence(config) else None
+
+
+def _settings(config: Any) -> Any:
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def _edited(stored: Json, old: Json, new: Json) -> Json:
+    """`stored` with the changes from `old` to `new`, but for sections that it spells otherwise."""
+    edited, before = dict(stored), _essence(old)
+    for key, value in _essence(new).items():
+        if not isinstance(value, dict):
+            edited |= {} if before.get(key) == value else {key: new[key]}
+        elif isinstance(stored.get(key), dict) and isinstance(old.get(key), dict):
+            edited[key] = _edited(stored[key], old[key], new[key])
+    return edited
+
+
+def _nested(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if hasattr(inner := getattr(config, name, None), "sub_configs"):
+            yield from _nested(inner)
 
 
 def _has_own_head(weights: Weights) -> bool:
     """Whether a tied head has its own values, as after LoRA. Tying it again would lose them."""
-    tied = getattr(weights.model, "_tied_weights_keys", None) or ()
-    return any(name in weights.tensors for name in tied)
+    tied = getattr(weights.model, "all_tied_weights_keys", None) or ()
+    return not weights.ties and any(name in weights.tensors for name in tied)
 
 
-def _generation_config(config: Any, origin: Path | None) -> bytes:
-    loaded = _loaded(config, origin) if origin and (origin / _GENERATION).is_file() else None
-    if (
-        origin
-        and loaded
-        and (_essence(loaded), _stops(loaded)) == (_essence(config), _stops(config))
-    ):
-        return (origin / _GENERATION).read_bytes()
-    return str(config.to_json_string(use_diff=True, keys_to_pop=["compile_config"])).encode()
+def _generation_config(config: Any, folder: Path | None) -> Files:
+    """The generation config if it is not the folder's.
+
+    Its `save_pretrained` would stop the training over settings that `generate` only warns of.
+    """
+    if _essence(_loaded(config, folder)) == _essence(config):
+        return {}
+    text = config.to_json_string(use_diff=True, keys_to_pop=["compile_config"])
+    return {GENERATION: text.encode()}
 
 
-def _stops(config: Any) -> set[int]:
-    stops = config.eos_token_id
-    return set(stops) if isinstance(stops, list) else {stops}
-
-
-def _is_same_tokenizer(tokenizer: Any, origin: Path | None) -> bool:
-    def essence(each: Any) -> object:
-        return each.get_vocab(), each.chat_template, each.special_tokens_map
-
-    is_comparable = hasattr(tokenizer, "get_vocab") and _read(origin, _TOKENIZER)
-    loaded = _loaded(tokenizer, origin) if is_comparable else None
-    return loaded is not None and essence(loaded) == essence(tokenizer)
+def _with_tokenizer(files: Files, tokenizer: Any, folder: Path | None) -> Files:
+    """The files with a changed tokenizer's in place of all of the old one's."""
+    saved = _saved(tokenizer.save_pretrained)
+    loaded = _loaded(tokenizer, folder)
+    if loaded is not None and tokenizers.are_same(saved, _saved(loaded.save_pretrained)):
+        return files
+    replaced = {*supplement([], files)} - {*supplement(saved, files)}
+    return {name: data for name, data in files.items() if name not in replaced} | saved
 
 
 def _essence(value: Any) -> Any:
     value = value.to_dict() if hasattr(value, "to_dict") else value
     if not isinstance(value, dict):
         return value
-    return {k: _essence(each) for k, each in value.items() if not _INCIDENTAL.fullmatch(str(k))}
+    kept = {k: _essence(each) for k, each in value.items() if not _INCIDENTAL.fullmatch(str(k))}
+    if isinstance(stops := kept.get("eos_token_id"), int | list):  # The Trainer makes it a list.
+        kept["eos_token_id"] = [stops] if isinstance(stops, int) else stops
+    return kept
 
 
-def _loaded(like: Any, origin: Path | None) -> Any:
+def _loaded(like: Any, folder: Path | None) -> Any:
+    """What the folder has in place of `like`, or None."""
     with suppress(Exception):  # What cannot be read back is saved afresh.
-        return origin and type(like).from_pretrained(origin, local_files_only=True)
+        return folder and type(like).from_pretrained(folder, local_files_only=True)
     return None
 
 
-def _saved(thing: Any) -> Files:
+def _saved(save: Callable[[str], object]) -> Files:
     with TemporaryDirectory() as folder:
-        thing.save_pretrained(folder)
+        save(folder)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-
-
-def _read(folder: Path | None, wanted: re.Pattern[str]) -> Files:
-    paths = folder.iterdir() if folder else ()
-    return {p.name: p.read_bytes() for p in paths if wanted.fullmatch(p.name) and p.is_file()}

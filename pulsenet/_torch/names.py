@@ -109,8 +109,13 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 def _check(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"{name!r} is a {type(tensor).__name__}. Give only torch tensors.")
-    if tensor.is_meta or tensor.layout is not torch.strided:
-        raise UsageError(f"{name!r} is sparse or on the meta device. Give its dense values.")
+    if tensor.is_meta:
+        raise UsageError(
+            f"{name!r} is on the meta device, so its values were offloaded or never loaded. Load "
+            "the model with a `device_map` that offloads nothing, or use a saved folder."
+        )
+    if tensor.layout is not torch.strided:
+        raise UsageError(f"{name!r} is sparse. Give its dense values.")
     if tensor.dtype not in DTYPE_NAMES:
         raise UsageError(f"{name!r} is {tensor.dtype}, which safetensors cannot hold. Convert it.")
     marks = tensor.__dict__

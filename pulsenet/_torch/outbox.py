@@ -1,7 +1,7 @@
 """The files of the next version, made from tensors, and kept from one step to the next."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,63 +9,102 @@ import torch
 
 from pulsenet._errors import UsageError
 from pulsenet._format.hashing import digest
-from pulsenet._torch import assembly, metadata
+from pulsenet._torch import assembly, metadata, names, stream
+from pulsenet._torch.precision import kept_in_fp32
 from pulsenet._torch.ranks import Ranks
+from pulsenet._torch.replicas import Replicas
 from pulsenet._torch.snapshot import MemoryFile, Snapshot
-from pulsenet._torch.weights import ADAPTER_FILE, MODEL_FILE, Weights, collect, is_stream
+from pulsenet._torch.weights import ADAPTER_FILE, MODEL_FILE, Weights, of_tensors
 
 T = TypeVar("T")
 
 
 class Outbox:
-    def __init__(self, ranks: Ranks, mirror: bool) -> None:
-        self._ranks, self._mirror = ranks, mirror
+    def __init__(self, ranks: Ranks, mirror: bool, fp32_in_base: frozenset[str]) -> None:
+        self._ranks, self._mirror, self._fp32_in_base = ranks, mirror, fp32_in_base
         self._snapshot: Snapshot | None = None
         self._file_name = MODEL_FILE
         self._metadata_files: dict[str, MemoryFile] = {}
         self._outline: object = None  # What the metadata files were made from.
+        self._described: Callable[[], object] = lambda: None
+        self._tokenizer: Any = None
 
-    def take(self, given: Any, cast: str | None, tokenizer: Any, as_adapter: bool) -> None:
+    def take(
+        self, given: Any, cast: str | None, tokenizer: Any, include: Sequence[str], as_adapter: bool
+    ) -> None:
         """Snapshot the tensors, which may then change. Call it only while nothing is being sent."""
-        ranks, weights = self._ranks, Weights({})
+        ranks, weights, replicas = self._ranks, Weights({}), Replicas(self._ranks)
 
-        def plan() -> bytes:
+        def collect() -> tuple[bool, dict[Hashable, bytes]]:
             nonlocal weights
-            weights = self._collect(given, cast, as_adapter)
+            weights = self._collect(names.unwrapped(given), cast, as_adapter, replicas)
+            if not weights.tensors:
+                raise UsageError(
+                    "There are no tensors to publish. A generator can be read only once."
+                )
             if not (self._snapshot and self._snapshot.fits(weights, cast)):
                 self._snapshot = self._outline = None  # Never two at once.
-                self._snapshot = Snapshot(weights, cast, ranks.rank, ranks.count, self._mirror)
             if ranks.is_first:
-                self._describe(weights, tokenizer, cast)
-            return digest(self._snapshot.prefix) if ranks.count > 1 else b""
+                self._describe(weights, tokenizer, cast, include)
+            return self._snapshot is not None, replicas.digests()
 
         with torch.inference_mode(False), torch.no_grad():
-            if len(set(ranks.on_each(plan))) > 1:
-                raise UsageError(
-                    "The ranks have tensors of different names, shapes or dtypes, so nothing is "
-                    "published. Give the same model on every rank."
-                )
+            fits, digests = zip(*ranks.on_each(collect), strict=True)
+            if not all(fits):
+                self._plan(weights, cast)
+            replicas.check(digests)
             assert self._snapshot
             ranks.on_each(partial(self._snapshot.take, weights))
 
-    def send(self, publish: Callable[[dict[str, int]], T]) -> T:
-        """Hand the files to `publish` on the first rank. Every rank must call this."""
-        assert self._snapshot
+    def send(self, publish: Callable[[dict[str, int], frozenset[str]], T]) -> T:
+        """Hand the files and the FP32 names to `publish` on rank 0. Every rank must call this."""
+        snapshot = self._snapshot
+        assert snapshot
         others = {name: file.descriptor for name, file in self._metadata_files.items()}
         return assembly.lend(
-            self._ranks, self._snapshot, lambda file: publish({**others, self._file_name: file})
+            self._ranks,
+            snapshot,
+            lambda file: publish({**others, self._file_name: file}, snapshot.fp32),
         )
 
-    def _collect(self, given: Any, cast: str | None, as_adapter: bool) -> Weights:
-        if is_stream(given) and self._snapshot and not self._snapshot.is_streamed:
+    def _collect(
+        self, given: Any, cast: str | None, as_adapter: bool, replicas: Replicas
+    ) -> Weights:
+        if as_adapter or not stream.is_stream(given):
+            return of_tensors(given, as_adapter, replicas)
+        if self._snapshot and not self._snapshot.is_streamed:
             self._snapshot = None  # The stream's copies take its place.
-        last = self._snapshot if is_stream(given) else None
-        with last.refilling() if last else nullcontext() as keep:
-            return collect(given, cast, as_adapter, self._ranks.rank, keep)
+        if not (snapshot := self._snapshot):
+            return stream.read(given, cast, self._fp32_in_base, None, replicas)
+        with snapshot.refilling() as keep:
+            last = stream.Last(keep, snapshot.fp32)
+            return stream.read(given, cast, self._fp32_in_base, last, replicas)
 
-    def _describe(self, weights: Weights, tokenizer: Any, cast: str | None) -> None:
+    def _plan(self, weights: Weights, cast: str | None) -> None:
+        """Make a new snapshot on every rank. Only the first may have the model's folder."""
+        ranks, self._snapshot, made = self._ranks, None, []
+        fp32 = ranks.on_first(partial(kept_in_fp32, weights, cast, self._fp32_in_base))
+
+        def plan() -> bytes:
+            made.append(Snapshot(weights, cast, fp32, ranks.rank, ranks.count, self._mirror))
+            return digest(made[0].prefix)
+
+        if len(set(ranks.on_each(plan))) > 1:
+            raise UsageError(
+                "The ranks have tensors of different names, shapes or dtypes, so nothing is "
+                "published. Give the same model on every rank."
+            )
+        (self._snapshot,) = made
+
+    def _describe(
+        self, weights: Weights, tokenizer: Any, cast: str | None, include: Sequence[str]
+    ) -> None:
         self._file_name = ADAPTER_FILE if weights.adapter_config else MODEL_FILE
-        if (outline := metadata.outline(weights, tokenizer)) != self._outline:
-            files = metadata.metadata_files(weights, tokenizer, cast)
+        owner = self if weights.module is None else weights.module
+        if tokenizer is None and self._described() is (owner):
+            tokenizer = self._tokenizer  # Peers would otherwise go back to the folder's.
+        if (outline := (metadata.outline(weights, tokenizer), include)) != self._outline:
+            files = metadata.metadata_files(weights, tokenizer, cast, include)
             self._metadata_files = {name: MemoryFile(data) for name, data in files.items()}
             self._outline = outline
+        self._described, self._tokenizer = weakref.ref(owner), tokenizer

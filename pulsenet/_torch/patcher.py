@@ -29,6 +29,7 @@ class _Write(NamedTuple):
 class Staged(NamedTuple):
     writes: list[_Write]
     target: str
+    untaken: list[str]  # The changed tensors that have no place on this rank.
 
 
 class Patcher:
@@ -51,12 +52,14 @@ class Patcher:
         if known != base or not placed <= addresses(self._model):
             self._placements = {}  # It may be all that keeps replaced weights alive.
             self._learn(folder)
-        writes = defaultdict(list)
+        writes, changed = defaultdict(list), set()
         for each in decode_deltas(data):
+            changed.add(each.tensor)
             for write in self._writes(each):
                 writes[address(write.storage), write.storage.dtype].append(write)
         self._state = base
-        return Staged([_joined(group) for group in writes.values()], target)
+        untaken = sorted(changed - self._placements.keys())
+        return Staged([_joined(group) for group in writes.values()], target, untaken)
 
     @torch.inference_mode()
     def apply(self, staged: Staged) -> None:

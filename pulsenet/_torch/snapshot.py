@@ -22,7 +22,8 @@ from pulsenet._torch.boxes import Box
 from pulsenet._torch.conversions import Blend, Cut, Saved, convert, saved_form
 from pulsenet._torch.mirror import Mirror
 from pulsenet._torch.names import DTYPE_NAMES, DTYPES
-from pulsenet._torch.weights import Keep, Weights
+from pulsenet._torch.stream import Keep
+from pulsenet._torch.weights import Weights
 from pulsenet._views.cast.rules import saved_dtype
 
 
@@ -53,11 +54,17 @@ class Snapshot:
     """A host copy of this rank's tensors. It plans once, as that can take longer than a copy."""
 
     def __init__(
-        self, weights: Weights, cast: str | None, rank: int, ranks: int, mirror: bool
+        self,
+        weights: Weights,
+        cast: str | None,
+        fp32: frozenset[str],
+        rank: int,
+        ranks: int,
+        mirror: bool,
     ) -> None:
         self._outline, self._rank, self._ranks = [*_outline(weights, cast)], rank, ranks
         saved, ties = _without_ties(saved_form(weights.model, weights.tensors), weights.ties)
-        self.entries = _entries(saved, cast)
+        self.entries, self.fp32 = _entries(saved, cast, fp32), fp32
         header = safetensors.build_header(self.entries, ties)
         self.prefix = safetensors.HEADER_LENGTH.pack(len(header)) + header
         self.parts: list[Block] = []
@@ -184,9 +191,11 @@ def _without_ties(
     return {name: each for name, each in saved.items() if name not in left_out}, left_out
 
 
-def _entries(saved: dict[str, Saved], cast: str | None) -> list[safetensors.Tensor]:
+def _entries(
+    saved: dict[str, Saved], cast: str | None, fp32: frozenset[str]
+) -> list[safetensors.Tensor]:
     own = {name: DTYPE_NAMES[each.dtype] for name, each in saved.items()}
-    return aligned((name, saved_dtype(name, own, cast), saved[name].shape) for name in saved)
+    return aligned((name, saved_dtype(name, own, cast, fp32), saved[name].shape) for name in saved)
 
 
 def _check_shard(name: str, tensor: torch.Tensor, shard: shards.Shard) -> None:

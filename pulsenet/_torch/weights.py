@@ -1,7 +1,8 @@
 """Whatever `publish` is given, as named tensors and what goes with them."""
 
-import mmap
-from collections.abc import Callable, Collection, Iterator
+import sys
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -9,16 +10,14 @@ import torch
 
 from pulsenet._errors import UsageError
 from pulsenet._torch import names, shards
-from pulsenet._torch.names import DTYPE_NAMES, DTYPES, Tensors
-from pulsenet._views.cast.rules import saved_dtype
+from pulsenet._torch.names import Tensors
+from pulsenet._torch.replicas import Replicas
 
 if TYPE_CHECKING:
     from pulsenet._torch.lora import Merges
 
 MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
-
-# Copies a stream's nth tensor, in that dtype, and returns the copy. None if it has no room for it.
-Keep = Callable[[int, torch.Tensor, torch.dtype], torch.Tensor | None]
+ADAPTER_PREFIX = "base_model.model."
 
 
 @dataclass
@@ -27,6 +26,7 @@ class Weights:
     ties: dict[str, str] = field(default_factory=dict)
     merges: "Merges" = field(default_factory=dict)  # These give a tensor's values in its place.
     model: Any = None  # If they are a transformers model's.
+    module: torch.nn.Module | None = None  # If they are any module's, or its adapter's.
     adapter_config: bytes | None = None
     are_copies: bool = False  # They may be dropped one by one.
 
@@ -35,41 +35,38 @@ class Weights:
         return self.merges[name]() if name in self.merges else shards.whole(self.tensors[name])
 
 
-def is_stream(given: object) -> bool:
-    return not isinstance(given, torch.nn.Module | Collection)
-
-
 def has_adapter(module: object) -> bool:
     return isinstance(module, torch.nn.Module) and bool(getattr(module, "peft_config", None))
 
 
 def transformers_model(module: object) -> Any:
-    is_one = names.is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
-    return module if is_one else None
+    """The module if it is a transformers model, or else None."""
+    if not names.is_instance(module, "transformers.modeling_utils", "PreTrainedModel"):
+        return None
+    if int((release := sys.modules["transformers"].__version__).partition(".")[0]) < 5:
+        raise UsageError(
+            f"This model is from transformers {release}, and pulsenet needs 5 or later to know its "
+            "form on disk. Upgrade transformers, or use a folder from `save_pretrained`."
+        )
+    return module
 
 
-def collect(
-    given: Any, cast: str | None, as_adapter: bool, rank: int, keep: Keep | None
-) -> Weights:
-    given = names.unwrapped(given)
-    if as_adapter:
-        weights = _adapter(given)
-    elif is_stream(given):
-        weights = Weights(names.by_bare_name(_copies(given, cast, rank, keep)), are_copies=True)
-    else:
-        weights = _in_place(given)
-    if not weights.tensors:
-        raise UsageError("There are no tensors to publish. A generator can be read only once.")
+def of_tensors(given: Any, as_adapter: bool, replicas: Replicas) -> Weights:
+    """The weights of a module or a collection, which stay where they are."""
+    weights = _adapter(given) if as_adapter else _in_place(given)
+    # A module's buffers may differ by rank. Its parameters include those that are merged.
+    is_module = isinstance(given, torch.nn.Module) and not as_adapter
+    replicas.add_all(given.named_parameters() if is_module else weights.tensors.items())
     return weights
 
 
 def _adapter(module: Any) -> Weights:
     if not has_adapter(module):
         raise UsageError("lora='adapter' takes a PEFT model. Leave it out for any other.")
-    from pulsenet._torch import lora
+    from pulsenet._torch import adapter
 
-    tensors, config = lora.adapter(module)
-    return Weights(tensors, adapter_config=config)
+    tensors, config = adapter.saved(module)
+    return Weights(tensors, module=module, adapter_config=config)
 
 
 def _in_place(given: Any) -> Weights:
@@ -80,39 +77,27 @@ def _in_place(given: Any) -> Weights:
     else:
         tensors, merges = names.named_tensors(given), {}
     model = transformers_model(given)
+    _check_not_repacked(model)
     for name in getattr(model, "_keys_to_ignore_on_save", None) or ():
         tensors.pop(name, None)
-    # Merging parts a tensor from those that it was tied to.
-    unmerged = (
-        {name: tensors[name] for name in tensors if name not in merges} if merges else tensors
-    )
-    ties = names.ties_of(unmerged, last=getattr(model, "all_tied_weights_keys", None) or ())
-    return Weights(tensors, ties, merges, model)
+    ties = _ties(tensors, merges, getattr(model, "all_tied_weights_keys", None) or ())
+    module = given if isinstance(given, torch.nn.Module) else None
+    return Weights(tensors, ties, merges, model, module)
 
 
-def _copies(
-    given: Any, cast: str | None, rank: int, keep: Keep | None
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """A copy of each tensor, made as it comes, since a generator may use its buffer again."""
-    seen = {}
-    for number, (name, tensor) in enumerate(names.pairs_of(given)):
-        seen[name] = DTYPE_NAMES[tensor.dtype]
-        dtype = DTYPES[saved_dtype(name, seen, cast)]
-        if shards.is_sharded(tensor):
-            # The device may have no room for them all. Only what must be gathered stays there.
-            device = "cpu" if shards.shard_of(tensor) else tensor.device
-            yield name, tensor.to(device, dtype, copy=True)
-        elif rank:  # The first rank gives those that all have.
-            yield name, torch.empty_like(tensor, dtype=dtype, device="meta")
-        elif keep and (kept := keep(number, tensor, dtype)) is not None:
-            yield name, kept
-        else:
-            near = tensor if tensor.is_cpu else tensor.to(dtype)  # Half as much then crosses.
-            yield name, _empty(tensor.shape, dtype).copy_(near)
+def _ties(tensors: Tensors, merges: "Merges", last: Collection[str]) -> dict[str, str]:
+    """The ties that are left after merging, which parts tensors unless it does the same to both."""
+    alike: dict[object, Tensors] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        alike[merges.get(name)][name] = tensor
+    return {k: first for each in alike.values() for k, first in names.ties_of(each, last).items()}
 
 
-def _empty(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor on pages of its own, which go back to the system once it is dropped."""
-    if (size := shape.numel() * dtype.itemsize) < 16 * mmap.PAGESIZE:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+def _check_not_repacked(model: Any) -> None:
+    """Refuse a model whose quantizer saves other tensors than the model has, as MXFP4's does."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer and quantizer.get_state_dict_and_metadata(model)[0] is not None:
+        raise UsageError(
+            f"The {type(quantizer).__name__} repacks this model's tensors as it saves them. "
+            "Publish a folder from `save_pretrained`."
+        )

@@ -64,9 +64,9 @@ def leave(
     key_file, held = None, {}
     with ExitStack() as stack:
         if is_member:
-            stack.enter_context(home.occupy(data, "data", 0o750))
+            stack.enter_context(home.occupy(data, "data"))
         if is_purged := purge and weights.is_dir():
-            stack.enter_context(home.occupy(weights, "weights", 0o755))
+            stack.enter_context(home.occupy(weights, "weights"))
         if is_member:
             if identity is None:
                 home.set_identity_aside(data)

@@ -1,5 +1,9 @@
 """The commands that make and revoke invitations."""
 
+import os
+import stat
+import sys
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -35,11 +39,20 @@ def invite(
         check_name(name)
     request = control.Invite(name, expires)
     invited = Client(data_dir).call(request, control.Invited, startup=BRIEF_STARTUP_SECONDS)
+    _keep_output_private()
     terminal.result(as_json, msgspec.structs.asdict(invited), [invited.ticket])
     if not as_json:
         end = f"expires at {moment(invited.expires)}" if invited.expires else "never expires"
         places = ", ".join(address.partition("/p2p/")[0] for address in invited.addresses)
         terminal.note(f"This invitation is named {invited.name}, and {end}. It leads to {places}")
+
+
+def _keep_output_private() -> None:
+    """Shut other users out of the new file in `invite > FILE`, since a ticket opens the weights."""
+    with suppress(OSError):
+        status = os.fstat(output := sys.stdout.fileno())
+        if stat.S_ISREG(status.st_mode) and not status.st_size:
+            os.fchmod(output, stat.S_IMODE(status.st_mode) & ~stat.S_IRWXO)
 
 
 def revoke(

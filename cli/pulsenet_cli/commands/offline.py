@@ -5,13 +5,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from pulsenet_cli.config.flags import with_settings
 from pulsenet_cli.config.options import Json
+from pulsenet_cli.config.sources import Chosen
 from pulsenet_cli.output import phrases, terminal
 
 Old = Annotated[Path, Argument(help="The base: a checkpoint folder, or one safetensors file.")]
 
 
+@with_settings("include")
 def diff(
+    chosen: Chosen,
     old: Old,
     new: Annotated[Path, Argument(help="The checkpoint that the patch leads to.")],
     output: Annotated[Path, Option("--output", "-o", metavar="PATCH", help="The file to write.")],
@@ -21,7 +25,7 @@ def diff(
     from pulsenet._patch import offline
 
     with terminal.ProgressBar() as bar:
-        done = offline.diff(old, new, output, bar.watch)
+        done = offline.diff(old, new, output, bar.watch, chosen["include"].value)
     phrases.note_left_out(done.left_out)
     lines = [
         f"Wrote {output} in {done.seconds:.2f} s. It leads to hash {done.hash[:12]}.",
@@ -30,7 +34,9 @@ def diff(
     terminal.result(as_json, done._asdict(), lines)
 
 
+@with_settings("include")
 def apply(
+    chosen: Chosen,
     old: Old,
     patch: Annotated[Path, Argument(help="A file that `pulsenet diff` wrote.")],
     output: Annotated[Path, Option("--output", "-o", metavar="NEW", help="Where to write it.")],
@@ -40,6 +46,6 @@ def apply(
     from pulsenet._patch import offline
 
     with terminal.ProgressBar() as bar:
-        done = offline.apply(old, patch, output, bar.watch)
+        done = offline.apply(old, patch, output, bar.watch, chosen["include"].value)
     line = f"Wrote {output} in {done.seconds:.2f} s. It has hash {done.hash[:12]}."
     terminal.result(as_json, done._asdict(), [line])

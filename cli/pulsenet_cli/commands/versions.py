@@ -20,7 +20,7 @@ from pulsenet_cli.output import phrases, terminal
 from pulsenet_daemon.settings import BUDGET
 
 
-@with_settings("dtype", *BUDGET, "data-dir")
+@with_settings("dtype", "include", *BUDGET, "data-dir")
 def publish(
     chosen: Chosen,
     folder: Annotated[Path, Argument(help="A checkpoint folder, or one safetensors file.")],
@@ -44,7 +44,15 @@ def publish(
         client = Client(chosen["data-dir"].value, bar.show, terminal.note)
         try:
             done = publish_folder(
-                client, folder, step, parsed, dtype, budget, BRIEF_STARTUP_SECONDS, left_out
+                client,
+                folder,
+                step,
+                parsed,
+                dtype,
+                budget,
+                BRIEF_STARTUP_SECONDS,
+                chosen["include"].value,
+                left_out,
             )
         except KeyboardInterrupt:
             terminal.note("Interrupted. `pulsenet log` shows whether the version was made.")

@@ -31,4 +31,4 @@ def outcome(done: Published) -> Iterator[str]:
 
 def note_left_out(names: list[str]) -> None:
     if names:
-        note(f"Left out, as not needed for inference: {listed(names)}.")
+        note(f"Left out, as not needed for inference: {listed(names)}. --include sends them.")

@@ -47,6 +47,9 @@ class Handlers:
                 return await revoke(self._trainer("revoke").secret, self.data_dir, self.mesh, name)
             case control.Publish():
                 return await self._trainer("publish").publish(request, descriptors)
+            case control.GetBase():
+                base = self._trainer("publish").base
+                return control.Base(tuple(base.fp32) if base else ())
             case control.Rollback(version):
                 return await self._trainer("roll back").rollback(version, locate)
             case control.Recover():

@@ -77,13 +77,17 @@ class _OfTrainer:
     watch: Path | None = setting(_DIR, "Publish each checkpoint that appears in this folder.")
     base: Path | None = setting(
         _FOLDER,
-        "The starting model. It becomes version 1, and supplies the config and tokenizer "
-        "that later checkpoints lack.",
+        "The starting model. It becomes version 1, and supplies the config, tokenizer and "
+        "untrained tensors that later checkpoints lack.",
     )
     dtype: str | None = setting(
         Syntax("bf16|fp16|fp32", parser_of(parse_dtype)),
         "Cast checkpoints to this as they are read, and correct the config.",
         otherwise="as saved",
+    )
+    include: tuple[str, ...] = setting(
+        Syntax("GLOB", values.parse_glob, repeats=True),
+        "Also send these files of a checkpoint, which no loader reads, such as 'prompts/*.txt'.",
     )
     anchor_every: int | None = setting(
         count_from(1), "Keep every Nth version whole.", otherwise="up to 50"

@@ -88,6 +88,13 @@ def parse_advertised(origin: str, text: str) -> tuple[str, int]:
     return place
 
 
+def parse_glob(origin: str, text: str) -> str:
+    from pulsenet._checkpoint.selection import check_include
+
+    parser_of(check_include)(origin, text)
+    return text
+
+
 def parse_peer(origin: str, text: str) -> str:
     from pulsenet_daemon.p2p import addresses
 

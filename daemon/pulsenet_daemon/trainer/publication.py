@@ -4,11 +4,12 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
+from itertools import filterfalse
 
 import trio
 
+from pulsenet._checkpoint import rivals
 from pulsenet._checkpoint.folder import Folder
-from pulsenet._checkpoint.source import Source
 from pulsenet._errors import PulsenetError
 from pulsenet._format import control
 from pulsenet._format.budget import NO_BUDGET, Budget
@@ -17,9 +18,11 @@ from pulsenet._os.pool import OnProgress
 from pulsenet._store.publication import Offer
 from pulsenet._store.replica import Replica
 from pulsenet._store.retention.space import NoRoomError
+from pulsenet._views.base import Base
 from pulsenet._views.budget.view import glob_hints
 from pulsenet._views.cast.rules import parse_dtype
-from pulsenet._views.cast.source import open_checkpoint, source_of
+from pulsenet._views.source import SourceView, open_checkpoint
+from pulsenet._wording import listed
 from pulsenet_daemon.mesh.mesh import Mesh
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.sync.heads import Heads
@@ -31,6 +34,7 @@ from pulsenet_daemon.trainer.handover import Handover
 from pulsenet_daemon.trainer.notes import casting_hints
 from pulsenet_daemon.trainer.recovery import Recovery
 from pulsenet_daemon.trainer.signer import Signer
+from pulsenet_daemon.trainer.watch.survey import Survey
 from pulsenet_daemon.trainer.watch.watcher import Watcher
 
 log = logging.getLogger("pulsenet.node")
@@ -42,7 +46,7 @@ Locator = Callable[[control.Locate], Awaitable[tuple[Record, Folder]]]
 class Trainer:
     """The part of a node that has the channel's key."""
 
-    metadata_files: Mapping[str, int] = {}  # The base's config and tokenizer, as open files.
+    base: Base | None = None  # The process opens it, before anything is written.
     watch_fault: str | None = None  # Why the newest watched checkpoint is not published.
 
     def __init__(
@@ -57,7 +61,8 @@ class Trainer:
         changes: Changes,
     ) -> None:
         self.secret, self._settings, self._changes = secret, settings, changes
-        self._chain, self.publishing = replica.store.chain, trio.StrictFIFOLock()
+        self._replica, self._chain = replica, replica.store.chain
+        self.publishing, self._carried = trio.StrictFIFOLock(), set[str]()
         self.authority = authority = Authority(settings, replica, mesh)
         heads.before_learning = authority.before_learning
         self._handover = Handover(settings.data_dir, authority, mesh, changes)
@@ -81,10 +86,10 @@ class Trainer:
     ) -> control.Publication:
         dtype = parse_dtype(request.dtype)
         async with self._turn():
-            source = await trio.to_thread.run_sync(
-                source_of, {**self.metadata_files, **descriptors}, dtype
-            )
-            return await self._publish(dtype, source, request.step, request.labels, request.budget)
+            kept = frozenset(request.fp32)
+            view = await trio.to_thread.run_sync(SourceView, descriptors, dtype, self.base, kept)
+            await trio.to_thread.run_sync(self._check_whole, view)
+            return await self._publish(dtype, view, request.step, request.labels, request.budget)
 
     async def rollback(self, version: int, locate: Locator) -> control.Publication:
         async with self.publishing:
@@ -109,9 +114,7 @@ class Trainer:
     async def run(self) -> None:
         """Do what the trainer's node does unasked: publish the base, watch, and recover."""
         if self._settings.base and self._chain.highest:
-            log.info(
-                "A version is published already, so --base only supplies files such as the config."
-            )
+            log.info("A version is published already, so --base only completes checkpoints.")
         backoff = Backoff(first=1, longest=60)
         async with trio.open_nursery() as nursery:
             if key_file := self._settings.key_file:
@@ -119,20 +122,22 @@ class Trainer:
             await self._attempt(is_due=False)
             if folder := self._settings.watch:
                 offer = partial(self._publish, self._settings.dtype)
-                watcher = Watcher(
-                    folder,
-                    self._settings.dtype,
-                    self.metadata_files,
-                    self._chain,
-                    self._turn,
-                    offer,
-                    self._note_watch_fault,
-                )
+                survey = Survey(folder, self._settings.include, self._settings.dtype, self.base)
+                watcher = Watcher(survey, self._replica, self._turn, offer, self._note_watch_fault)
                 nursery.start_soon(watcher.run)
             while self._settings.recover:
                 await self._recovery.until_due()
                 await self._attempt(is_due=True)
                 await trio.sleep(backoff.next_pause())
+
+    def _check_whole(self, view: SourceView) -> None:
+        """Refuse what would load as another model. A watched folder has its marker to go by."""
+        if not self.base:
+            return
+        self.base.check_complete(view)
+        names = {*filterfalse(self.base.model.is_draft, view.carried - self._carried)}
+        if names and (last := self._replica.copy):
+            view.check_not_undone(last.folder.manifest, names)
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
@@ -158,22 +163,23 @@ class Trainer:
             dtype = parse_dtype(self._settings.dtype)
             with ExitStack() as held:
 
-                def open_base(on_progress: OnProgress) -> Source:
-                    return held.enter_context(open_checkpoint(base, dtype, on_progress))
+                def open_view(on_progress: OnProgress) -> SourceView:
+                    opened = open_checkpoint(base, dtype, on_progress, self._settings.include)
+                    return held.enter_context(opened)
 
-                source = await Activity().run("Converting", open_base)
-                await self._publish(dtype, source, None, {})
+                await self._publish(dtype, await Activity().run("Converting", open_view), None, {})
 
     async def _publish(
         self,
         dtype: str | None,
-        source: Source,
+        source: SourceView,
         step: int | None,
         labels: Mapping[str, str],
         budget: Budget = NO_BUDGET,
     ) -> control.Publication:
         if not source.layout.tensors:
             raise PulsenetError("The checkpoint has no tensors. Save the model again.")
+        await trio.to_thread.run_sync(rivals.check_layout, source.saved)
         budget = budget.over(self._settings.budget)
         offer = Offer(
             source, step, check_labels(labels), None, self._settings.refuse_nonfinite, budget
@@ -181,6 +187,10 @@ class Trainer:
         done = await self._signer.sign(offer)
         hints = [] if dtype else casting_hints(done.record, source.layout)
         hints += glob_hints(budget, source.layout)
+        if source.carried - self._carried:
+            names = listed(source.carried, most=3)
+            hints.append(f"The checkpoint lacks these, so peers get the base's: {names}.")
+        self._carried = source.carried
         return control.Publication(done.record, done.notes + hints)
 
     def _note_watch_fault(self, fault: str | None) -> None:

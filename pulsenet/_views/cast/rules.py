@@ -5,7 +5,7 @@ Tensors' dtypes are spelled as in safetensors, such as "BF16".
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import PurePosixPath
 
 from pulsenet._errors import UsageError
@@ -25,6 +25,9 @@ _SURE_SCALE = re.compile(
 )
 # Ordinary parameters have such names too, as CLIP's `logit_scale` does.
 _LIKELY_SCALE = re.compile(r"((?P<weight>.+)_)?(scales?|zeros?|biases)")
+# A router's bias is large and its spread small, so 16 bits would change the choice of experts.
+# A master copy with no model or base beside it shows that by these names alone.
+_ROUTER_BIASES = "e_score_correction_bias", "expert_bias"
 _WEIGHTS = "weight", "qweight", "W_q"
 
 
@@ -37,11 +40,16 @@ def parse_dtype(dtype: object) -> str | None:
     raise UsageError(f"The dtype is bf16, fp16 or fp32, not {dtype!r}.")
 
 
-def saved_dtype(name: str, dtypes: Mapping[str, str], dtype: str | None) -> str:
+def saved_dtype(
+    name: str, dtypes: Mapping[str, str], dtype: str | None, fp32: Container[str] = ()
+) -> str:
     """The dtype that one tensor is published in.
 
     `dtypes` has its own, and those of all the checkpoint's other tensors that are known so far.
+    `fp32` names those that are in FP32 on purpose.
     """
+    if dtypes[name] == "F32" and (name in fp32 or name.endswith(_ROUTER_BIASES)):
+        return "F32"
     if dtype and dtypes[name] in _IN_CONFIGS and not is_scale(name, dtypes):
         return dtype
     return dtypes[name]
@@ -61,16 +69,22 @@ def corrected_config(config: bytes, dtype: str | None) -> bytes:
         return config
 
 
-def corrected_index(index: bytes, shard_bytes: Mapping[str, int]) -> bytes:
-    """An index with the right total. `shard_bytes` has the size of each shard's tensors."""
+def corrected_index(
+    index: bytes, shard_bytes: Mapping[str, int], added: Mapping[str, str]
+) -> bytes:
+    """An index with the right total, and the shards of the tensors that were `added`.
+
+    `shard_bytes` has the size of each shard's tensors.
+    """
     try:
         parsed = json.loads(index)
-        total = sum(shard_bytes[shard] for shard in set(parsed["weight_map"].values()))
-        if parsed["metadata"]["total_size"] == total:
-            return index
-        return _encoded({**parsed, "metadata": {**parsed["metadata"], "total_size": total}})
+        corrected = {**parsed, "weight_map": {**parsed["weight_map"], **added}}
+        if "total_size" in parsed.get("metadata", {}):
+            total = sum(shard_bytes[shard] for shard in set(corrected["weight_map"].values()))
+            corrected["metadata"] = {**parsed["metadata"], "total_size": total}
+        return index if corrected == parsed else _encoded(corrected)
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
-        return index  # It states no size, or is left over from other shards.
+        return index  # It is of other shards.
 
 
 def is_scale(name: str, dtypes: Mapping[str, str]) -> bool:

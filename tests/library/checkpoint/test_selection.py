@@ -25,16 +25,17 @@ SAVED = {
         "runs/ wandb/ completions/ lost+found/",
     ),
     "verl actor": (
-        "fsdp_config.json huggingface/config.json huggingface/model.safetensors",
-        "model_world_size_2_rank_0.pt optim_world_size_2_rank_0.pt extra_state_rank_0.pt",
+        "huggingface/config.json huggingface/model.safetensors",
+        "fsdp_config.json model_world_size_2_rank_0.pt "
+        "optim_world_size_2_rank_0.pt extra_state_rank_0.pt",
     ),
     "lora adapter": (
         "README.md adapter_config.json adapter_model.safetensors",
         "optimizer.safetensors adapter_optimizer.safetensors rank0_optim_states.safetensors",
     ),
     "hub clone": (
-        "LICENSE NOTICE model.safetensors qwen.tiktoken tokenizer.model.v3 "
-        "2_Dense/model.safetensors",
+        "LICENSE LICENSE-MODEL NOTICE spiece.model model.safetensors qwen.tiktoken "
+        "tokenizer.model.v3 2_Dense/model.safetensors",
         ".gitattributes .git/ .cache/ ._model.safetensors pytorch_model.bin model.gguf figure.png "
         "original/ onnx/",
     ),
@@ -50,10 +51,13 @@ SAVED = {
         "model.safetensors",
         "pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json",
     ),
-    "own code and heads": (
-        "model.safetensors log_std.safetensors modeling_log_linear.py scheduler.py catalog.json",
-        "__pycache__/ head.pkl",
+    "own heads and stray files": (
+        "model.safetensors log_std.safetensors",
+        "__pycache__/ head.pkl secrets.py gcp-key.json invite.txt notes.md params.json "
+        "license_key.txt LICENSE_KEY notice_internal.txt reward.model rollouts.safetensors",
     ),
+    "speech": ("model.safetensors normalizer.json preprocessor_config.json", ""),
+    "sentence embeddings": ("model.safetensors modules.json 1_Pooling/config.json", "train.py"),
 }
 
 
@@ -81,6 +85,30 @@ def test_what_inference_needs_is_taken_and_the_rest_is_named(tmp_path, kind):
     selection = select(save(tmp_path, f"{sent} {left_out}"))
     assert selection.files == {name: tmp_path / name for name in sent.split()}
     assert sorted(selection.left_out) == sorted(left_out.split())
+
+
+def test_code_goes_only_if_a_config_names_it_or_such_code_imports_it(tmp_path):
+    save(tmp_path, "model.safetensors layers.py secrets.py")
+    (tmp_path / "config.json").write_text('{"auto_map": {"AutoModel": "modeling_own.Model"}}')
+    (tmp_path / "modeling_own.py").write_text("from .layers import Block")
+    selection = select(tmp_path)
+    assert {"modeling_own.py", "layers.py"} < selection.files.keys()
+    assert selection.left_out == ["secrets.py"]
+
+
+def test_a_whole_model_sends_only_the_subfolders_that_it_uses(tmp_path):
+    save(tmp_path, "model.safetensors critic/ backup/ speech_tokenizer/ vae/ 2_Dense/")
+    (tmp_path / "config.json").write_text('{"model_type": "own", "decoder": "vae"}')
+    assert select(tmp_path).left_out == ["backup/", "critic/"]
+
+
+def test_include_sends_what_no_loader_reads(tmp_path):
+    save(tmp_path, "model.safetensors prompts/a.txt prompts/.env notes.txt key.json")
+    selection = select(tmp_path, ["prompts", "*.txt"])
+    assert [*selection.files] == ["model.safetensors", "notes.txt", "prompts/a.txt"]
+    assert selection.left_out == ["key.json"]
+    with pytest.raises(PulsenetError, match="no pattern for files in the checkpoint"):
+        select(tmp_path, ["../*"])
 
 
 def test_a_lone_file_is_taken_without_its_neighbours(tmp_path):
@@ -192,9 +220,9 @@ def test_a_path_that_is_no_checkpoint_is_refused(tmp_path, name, fault):
 
 def test_only_files_that_are_sent_count_against_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "FILES", 2)
-    select(save(tmp_path, "model.safetensors a.json b.pt"))
+    select(save(tmp_path, "model.safetensors config.json b.pt"))
     with pytest.raises(PulsenetError, match="over the limit of 2 files"):
-        select(save(tmp_path, "b.json"))
+        select(save(tmp_path, "vocab.json"))
 
 
 @pytest.mark.parametrize(

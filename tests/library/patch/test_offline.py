@@ -121,8 +121,8 @@ CHANGES = {
         2,
     ),
     "other files": (
-        TWO | {"a.json": b"[1]", "b.json": b"[2]", "gone.txt": b"x"},
-        TWO | {"a.json": b"[3]", "b.json": b"[2, 2]", "__init__.py": b""},
+        TWO | {"config.json": b"[1]", "vocab.json": b"[2]", "merges.txt": b"x"},
+        TWO | {"config.json": b"[3]", "vocab.json": b"[2, 2]", "LICENSE": b""},
         0,
     ),
 }

@@ -43,7 +43,7 @@ def advance(copies, version):
     draft = copies.draft(manifest(version).layout, current.resolve())
     draft.fill(maker(version), unwatched)
     folder = copies.settle(draft, record(version, state=manifest(version).state))
-    copies.point_at(folder.path)
+    copies.link.point_at(folder.path)
     copies.sweep(folder.path)
     assert files_of(current) == expected(version)
     return folder
@@ -73,7 +73,7 @@ def test_current_is_a_relative_link_and_one_spare_copy_is_kept(copies):
     *_, last = (advance(copies, version) for version in range(1, 6))
     assert str((copies.folder / "current").readlink()) == last.path.name
     assert listed(copies) == ["current", "v4", "v5"]
-    copies.point_at(None)
+    copies.link.point_at(None)
     assert listed(copies) == ["v4", "v5"]
 
 

@@ -115,7 +115,7 @@ def test_contacts_that_seem_to_be_of_a_later_release_do_not_stop_a_node(tmp_path
 def test_only_one_node_at_a_time_has_a_folder(tmp_path):
     folder = tmp_path / "new/data"
     refused = pytest.raises(PulsenetError, match=r"already running.*--data-dir")
-    with home.occupy(folder, "data", 0o750), refused:
+    with home.occupy(folder, "data"), refused:
         home.check_free(folder, "data")
     home.check_free(folder, "data")
 

@@ -69,11 +69,11 @@ def test_a_config_names_the_new_dtype_at_every_level():
     "text", [b'{"dtype":"bfloat16","x":NaN}', b"{}", b"[1]", b'{"dtype', b"\xff", b""]
 )
 def test_a_config_or_an_index_with_nothing_to_correct_keeps_its_bytes(text):
-    assert corrected_config(text, "BF16") == corrected_index(text, {}) == text
+    assert corrected_config(text, "BF16") == corrected_index(text, {}, {}) == text
 
 
 def test_an_index_states_the_size_of_its_own_shards():
     index = b'{"metadata":{"total_size":24},"weight_map":{"x":"a","y":"a","z":"b"}}'
-    corrected = json.loads(corrected_index(index, {"a": 8, "b": 4, "other": 100}))
+    corrected = json.loads(corrected_index(index, {"a": 8, "b": 4, "other": 100}, {}))
     assert corrected == json.loads(index) | {"metadata": {"total_size": 12}}
-    assert corrected_index(index, {"a": 16, "b": 8}) == corrected_index(index, {}) == index
+    assert corrected_index(index, {"a": 16, "b": 8}, {}) == corrected_index(index, {}, {}) == index

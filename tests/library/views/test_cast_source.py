@@ -14,7 +14,7 @@ from checkpoints import files_of, write_safetensors
 from pulsenet import PulsenetError
 from pulsenet._os.pool import scratch, unwatched
 from pulsenet._views.cast import floats
-from pulsenet._views.cast.source import open_checkpoint
+from pulsenet._views.source import open_checkpoint
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 INDEX = "model.safetensors.index.json"

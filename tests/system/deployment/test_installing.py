@@ -136,7 +136,8 @@ def test_the_installed_service_gives_each_user_what_it_needs_and_no_more(public)
         return set(map(Path, run(*command, status=None, cwd=public).stdout.splitlines()))
 
     weights = root.path.glob("var/lib/pulsenet/*/weights/*/*")
-    assert readable(engine) == {*map(Path.resolve, weights), root.settings("a"), root.settings("b")}
+    assert readable(engine) == {root.settings("a"), root.settings("b")}
+    assert {*map(Path.resolve, weights)} < readable(user(ENGINE, NODE))
     assert files_of(root.path / "var/lib/pulsenet/b/weights/current") == files_of(folder)
     assert not [file for file in readable(trainer) if file.name.endswith(("identity", "ticket"))]
     assert list(root.path.glob("var/cache/pulsenet/*.kernel"))

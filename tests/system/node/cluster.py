@@ -13,6 +13,7 @@ from pulsenet._checkpoint.source import open_all
 from pulsenet._format import control
 from pulsenet._format.ticket import decode_ticket
 from pulsenet._store import home
+from pulsenet._views.base import open_base
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.tasks import explained
@@ -30,6 +31,7 @@ def timeless():
     with (
         mock.patch.object(trio.to_thread, "run_sync", run_inline),
         mock.patch.object(trio.from_thread, "check_cancelled", lambda: None),
+        mock.patch("pulsenet._store.link.Link.let_loads_finish", lambda *_: None),
         mock.patch("os.fsync", lambda descriptor: None),
     ):
         yield
@@ -106,7 +108,9 @@ class Cluster:
         scope, stopped = self._stops[node] = trio.CancelScope(), trio.Event()
 
         async def run(task_status):
-            with scope:
+            with scope, open_base(settings.base, settings.include) as base:
+                if base:
+                    node.trainer.base = base
                 async with self.network.open(name, node) as node.mesh.transport:
                     task_status.started()
                     await node.run()

@@ -6,7 +6,6 @@ import os
 import shutil
 import threading
 import time
-from contextlib import ExitStack
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -179,9 +178,9 @@ async def test_a_file_system_that_hangs_does_not_hold_a_stop_up(tmp_path, monkey
 
     node, stopped, ended = MagicMock(), threading.Event(), []
     node.replica.store.chain.head_version = 0
-    monkeypatch.setattr(survey, "survey", hang)
+    monkeypatch.setattr(survey.Survey, "looks", hang)
     with trio.CancelScope() as scope:
-        await Watcher(tmp_path, None, {}, node.replica.store.chain, None, None, None).run()
+        await Watcher(survey.Survey(tmp_path), node.replica, None, None, None).run()
     assert not ended
     stopped.set()
 
@@ -233,7 +232,7 @@ async def test_a_clock_that_is_set_back_stops_nothing(saver, trainer, autojump_c
     assert await steps(trainer, after=4) == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("moment", "taken"), [("select", []), ("source_of", [1])])
+@pytest.mark.parametrize(("moment", "taken"), [("select", []), ("SourceView", [1])])
 async def test_a_checkpoint_may_be_rotated_away_at_any_moment(
     saver, trainer, autojump_clock, monkeypatch, caplog, moment, taken
 ):
@@ -255,9 +254,9 @@ async def test_a_shard_that_changes_after_the_look_is_not_taken(
 ):
     folder, real = await saver.save("", 1), survey.select
 
-    def write_on(path):
+    def write_on(*arguments):
         saver.stamp(folder / SHARDS[0])
-        return real(path)
+        return real(*arguments)
 
     monkeypatch.setattr(survey, "select", write_on)
     assert await steps(trainer, after=3) == []
@@ -290,18 +289,14 @@ async def test_an_unreadable_checkpoint_is_reported_once_and_passed_over(
 async def test_prime_rl_gets_its_config_from_the_base(cluster, saver, autojump_clock):
     base = await saver.save("../base", 0, SHARDS)
     (base / "config.json").write_text('{"torch_dtype": "float32"}')
-    with ExitStack() as stack:
-        trainer = await cluster.trainer(watch=saver.folder, base=base, dtype="bf16")
-        trainer.trainer.metadata_files = stack.enter_context(
-            open_all({"config.json": base / "config.json"})
-        )
-        for step in 1, 2, 3:
-            folder = await saver.save(f"step_{step}", step, ["tmp-rank0.safetensors"])
-            assert len(await steps(trainer, after=12)) == step
-            (folder / "tmp-rank0.safetensors").unlink()
-            await saver.save(f"step_{step}", step, [*SHARDS[::-1], INDEX, "STABLE"])
-            shutil.rmtree(saver.folder / f"step_{step - 2}", ignore_errors=True)
-            await trio.sleep(1)
+    trainer = await cluster.trainer(watch=saver.folder, base=base, dtype="bf16")
+    for step in 1, 2, 3:
+        folder = await saver.save(f"step_{step}", step, ["tmp-rank0.safetensors"])
+        assert len(await steps(trainer, after=12)) == step
+        (folder / "tmp-rank0.safetensors").unlink()
+        await saver.save(f"step_{step}", step, [*SHARDS[::-1], INDEX, "STABLE"])
+        shutil.rmtree(saver.folder / f"step_{step - 2}", ignore_errors=True)
+        await trio.sleep(1)
     assert await steps(trainer) == [None, 1, 2, 3]
     files = files_of(trainer.status().path)
     assert files.keys() == {*UNMARKED, INDEX}
@@ -337,3 +332,38 @@ async def test_checkpoints_under_other_names_are_reported(saver, trainer, autoju
     await saver.save("epoch-1", 1)
     await trio.sleep(15)
     assert "only if it is named checkpoint-N" in trainer.status().reason
+
+
+RANKS = "rank0.safetensors", "rank1.safetensors"
+
+
+@pytest.mark.parametrize("is_known_from", ["the last one", "the base"])
+async def test_a_checkpoint_whose_second_rank_is_late_is_taken_once_it_is_whole(
+    cluster, saver, autojump_clock, is_known_from
+):
+    is_base = is_known_from == "the base"
+    first = await saver.save("../base" if is_base else "step_1", 1, ["config.json", *RANKS])
+    trainer = await cluster.trainer(watch=saver.folder, base=first if is_base else None)
+    assert len(await steps(trainer, after=5)) == 1
+    await saver.save("step_2", 2, ["config.json", RANKS[0]])
+    assert len(await steps(trainer, after=70)) == 1 and RANKS[1] in trainer.status().reason
+    await saver.save("step_2", 2, RANKS[1:])
+    assert (await steps(trainer, after=15))[1:] == [2]
+    assert files_of(trainer.status().path).keys() == {"config.json", *RANKS}
+
+
+async def test_a_smaller_model_is_taken_if_it_is_marked_as_done(saver, trainer, autojump_clock):
+    await saver.save("step_1", 1, ["config.json", *RANKS])
+    assert await steps(trainer, after=5) == [1]
+    await saver.save("step_2", 2, ["config.json", RANKS[0], "STABLE"])
+    assert await steps(trainer) == [1, 2]
+
+
+async def test_a_first_checkpoint_that_is_completed_later_is_published_again(
+    saver, trainer, autojump_clock
+):
+    await saver.save("step_1", 1, ["config.json", RANKS[0]])
+    assert await steps(trainer, after=18) == [1]
+    await saver.save("step_1", 1, RANKS[1:])
+    assert await steps(trainer, after=15) == [1, 1]
+    assert files_of(trainer.status().path).keys() == {"config.json", *RANKS}

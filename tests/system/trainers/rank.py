@@ -158,6 +158,13 @@ def under_ddp_only_the_first_rank_copies(publisher):
     assert (snapshot_bytes() - before > published.dense_bytes / 2) == (RANK == 0)
 
 
+def halves_under_one_name_are_refused(publisher):
+    halves = {"same": torch.ones(3), "split": torch.arange(8.0).chunk(COUNT)[RANK]}
+    for weights in halves, iter(halves.items()):
+        with pytest.raises(pulsenet.UsageError, match="different values for 'split'"):
+            publisher.publish(weights)
+
+
 def an_error_reaches_every_rank(publisher):
     good = {"a": torch.ones(2)}
     last = publisher.publish(good).version

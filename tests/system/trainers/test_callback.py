@@ -55,12 +55,14 @@ def test_a_resumed_run_takes_the_fleet_back_to_its_checkpoint(node, subscriber, 
     assert subscriber.lookup(last + 4).hash == subscriber.lookup(last + 2).hash
 
 
-def test_a_budget_goes_to_every_publish(node, subscriber, last, current, tmp_path, caplog):
+def test_a_budget_limits_all_versions_but_the_first_and_the_last(
+    node, subscriber, last, current, tmp_path
+):
     callback = pulsenet.PublishCallback(node, threshold=100)
-    grpo(model := models.dense(), tmp_path, [callback], max_steps=1).train()
+    grpo(model := models.dense(), tmp_path, [callback], max_steps=2).train()
+    assert [subscriber.lookup(last + n).exact for n in (1, 2, 3)] == [True, False, True]
     assert subscriber.lookup(last + 2).hash == subscriber.lookup(last + 1).hash
-    assert bits(AutoModelForCausalLM.from_pretrained(current)) != bits(model, torch.bfloat16)
-    assert "exact=True" in caplog.text
+    assert bits(AutoModelForCausalLM.from_pretrained(current)) == bits(model, torch.bfloat16)
 
 
 def test_training_on_policy_stops_if_the_fleet_does_not_follow(node, tmp_path, caplog):

@@ -56,7 +56,7 @@ def test_a_plain_loop_feeds_a_subscriber(default_node):
 
 
 def test_a_run_under_a_budget_ends_on_the_trained_weights(publisher, subscriber, current, tmp_path):
-    trainer = grpo(models.dense(), tmp_path, [], max_steps=1)
+    trainer = grpo(models.dense(), tmp_path, [], max_steps=2)
     run_example("Under a budget", publisher=publisher, trainer=trainer)
     assert not subscriber.lookup(subscriber.wait() - 1).exact
     assert bits(AutoModelForCausalLM.from_pretrained(current)) == bits(

@@ -28,6 +28,7 @@ SCENES = [
     "no_rank_holds_the_whole_model",
     "a_generators_shards_do_not_pile_up_on_the_device",
     "under_ddp_only_the_first_rank_copies",
+    "halves_under_one_name_are_refused",
     "an_error_reaches_every_rank",
     "an_error_is_told_while_the_others_wait_in_a_collective",
     "the_nodes_refusal_reaches_a_rank_that_never_looks",

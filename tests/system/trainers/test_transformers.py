@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import peft
 import pytest
@@ -13,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pulsenet
-from system.trainers import models
+from system.trainers import architectures, models
 from system.trainers.bits import bits
 
 BF16 = torch.bfloat16
@@ -177,3 +178,21 @@ def test_syncing_the_other_form_of_lora_names_the_way_out(publisher, subscriber,
     other = models.dense() if lora == "adapter" else models.with_lora(models.dense())
     with pytest.raises(pulsenet.UsageError, match="A PEFT model takes a version published with"):
         subscriber.sync(other)
+
+
+def test_a_changed_eos_reaches_every_config(publisher, current, tmp_path):
+    (model := architectures.tiny("gemma3")).save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path)
+    model.config.text_config.eos_token_id = model.generation_config.eos_token_id = 7
+    publisher.publish(model)
+    arrived = type(model).from_pretrained(current)
+    assert arrived.config.text_config.eos_token_id == arrived.generation_config.eos_token_id == 7
+
+
+def test_a_model_that_cannot_be_read_names_the_cause(publisher, monkeypatch):
+    (model := models.dense()).model.norm.to("meta")
+    with pytest.raises(pulsenet.UsageError, match="offloaded or never loaded"):
+        publisher.publish(model)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    with pytest.raises(pulsenet.UsageError, match=r"from transformers 4\.57\.1"):
+        publisher.publish(models.dense())

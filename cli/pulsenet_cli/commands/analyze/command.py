@@ -78,7 +78,7 @@ def analyze(
     if html:
         from pulsenet_cli.commands.analyze.report import report
 
-        files.write_file(html, report(analysis, seconds))
+        files.write_file(html, report(analysis, seconds), mode=0o644)
 
 
 def _check_report(path: Path) -> None:

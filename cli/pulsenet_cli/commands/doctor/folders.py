@@ -9,7 +9,7 @@ from pathlib import Path
 from pulsenet._errors import PulsenetError
 from pulsenet._os import files
 from pulsenet._store import home
-from pulsenet._store.copies import linked_copy
+from pulsenet._store.link import linked_copy
 from pulsenet._wording import size
 from pulsenet_cli.commands.doctor.examination import Examination, Finding, failure
 

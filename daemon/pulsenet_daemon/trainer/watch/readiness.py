@@ -5,7 +5,7 @@ Times are those of the files, in nanoseconds, and are only compared with each ot
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -18,7 +18,7 @@ SUSPECT_SECONDS = 10  # And for this long if it looks unusual.
 
 _MARK = re.compile(r"(?P<saved>-?\d{1,20})(/(?P<highest>\d{1,19}))?")
 _RECORDS_SEARCHED = 1000
-_VOUCH = "If it is whole, run `touch STABLE` in it."
+VOUCH = "If it is whole, run `touch STABLE` in it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +27,8 @@ class Sighting:
 
     step: int | None  # From its name. Without one, it is a folder that is written over.
     names: frozenset[str]  # Of the files that would be published.
-    weights: tuple[int, ...]  # When each file of weights was saved, in the order of their names.
-    shards: tuple[int, ...] = ()  # The same, for those that are numbered as one series.
+    weights: Mapping[str, int]  # When each file of weights was saved.
+    shards: tuple[int, ...] = ()  # The same for those that are numbered as one series, in order.
     index: int | None = None
     marker: int | None = None  # The file that trainers write last.
     is_sealed: bool = False  # Nothing has been written since the marker.
@@ -36,7 +36,12 @@ class Sighting:
 
     @property
     def saved(self) -> int:
-        return max(self.weights, default=self.otherwise)
+        return max(self.weights.values(), default=self.otherwise)
+
+    @property
+    def is_vouched(self) -> bool:
+        """Whether the trainer has marked these weights as done."""
+        return self.marker is not None and self.marker >= self.saved
 
     @property
     def order(self) -> tuple[int, int]:
@@ -96,13 +101,20 @@ def patience(
     taken: Sighting | None,
     mark: Mark | None,
     supplied: Iterable[str],
+    published: Container[str] = (),
 ) -> Patience:
-    """How long to wait. `taken` was published last, and the base adds the `supplied` files."""
-    is_vouched = sighting.marker is not None and sighting.marker >= sighting.saved
-    is_partly_old = any(_spans(sighting, time) for time in _other_saves(sighting, seen, mark))
+    """How long to wait.
+
+    `taken` was published last, the base adds the `supplied` files, and the newest version has the
+    files `published`.
+    """
+    others = _other_saves(sighting, seen, None if _completes(sighting, mark, published) else mark)
+    is_partly_old = any(_spans(sighting, time) for time in others)
     if sighting.is_sealed:
         return Patience(SUSPECT_SECONDS if is_partly_old else 0)
-    if is_vouched and not is_partly_old:  # A copy may bring the marker first, with its time.
+    if (
+        sighting.is_vouched and not is_partly_old
+    ):  # A copy may bring the marker first, with its time.
         return Patience(QUIET_SECONDS)
     earlier = (each for each in seen if each.order < sighting.order and each.weights)
     before = max(earlier, key=lambda each: each.order, default=taken)
@@ -111,7 +123,9 @@ def patience(
     if any(name.startswith(("tmp-", "tmp_")) for name in sighting.names):
         return _never("has files with temporary names")  # As prime-rl's ranks write them.
     is_out_of_order = _is_out_of_order(sighting)
-    is_one_burst = sighting.saved - min(sighting.weights, default=0) <= QUIET_SECONDS * 10**9
+    is_one_burst = (
+        sighting.saved - min(sighting.weights.values(), default=0) <= QUIET_SECONDS * 10**9
+    )
     if is_partly_old or (is_out_of_order and not is_one_burst):
         return _never("may have shards of two different steps")
     lacks_files = (before.names if before else {"config.json"}) - {*sighting.names, *supplied}
@@ -120,11 +134,20 @@ def patience(
 
 
 def _never(fault: str) -> Patience:
-    return Patience(math.inf, f"It {fault}, so it seems half written. {_VOUCH}")
+    return Patience(math.inf, f"It {fault}, so it seems half written. {VOUCH}")
 
 
 def _is_new_step(sighting: Sighting, mark: Mark) -> bool:
     return sighting.step is not None and mark.highest is not None and sighting.step > mark.highest
+
+
+def _completes(sighting: Sighting, mark: Mark | None, published: Container[str]) -> bool:
+    """Whether it is the checkpoint that was taken last, with nothing rewritten and files added."""
+    if not mark or mark.saved not in sighting.weights.values():
+        return False
+    return all(
+        (time <= mark.saved) == (name in published) for name, time in sighting.weights.items()
+    )
 
 
 def _other_saves(sighting: Sighting, seen: Sequence[Sighting], mark: Mark | None) -> list[int]:
@@ -135,7 +158,10 @@ def _other_saves(sighting: Sighting, seen: Sequence[Sighting], mark: Mark | None
 
 
 def _spans(sighting: Sighting, time: int | None) -> bool:
-    return time is not None and min(sighting.weights, default=time + 1) <= time < sighting.saved
+    return (
+        time is not None
+        and min(sighting.weights.values(), default=time + 1) <= time < sighting.saved
+    )
 
 
 def _is_out_of_order(sighting: Sighting) -> bool:

@@ -1,32 +1,30 @@
 """Look at the checkpoints in a watched folder, and open one as it was seen. They are only read."""
 
-import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pulsenet._checkpoint.absences import Architecture, missing
 from pulsenet._checkpoint.pickles import INDEX, converted
-from pulsenet._checkpoint.selection import (
-    choose,
-    is_metadata_file,
-    is_weights,
-    select,
-    series_of,
-    way_to_weights,
-)
-from pulsenet._checkpoint.source import Source, open_all
+from pulsenet._checkpoint.roles import CONFIG, is_metadata_file, is_weights, series_of, settings_in
+from pulsenet._checkpoint.selection import choose, select, way_to_weights
+from pulsenet._checkpoint.source import open_all
 from pulsenet._errors import PulsenetError, UsageError
 from pulsenet._format import limits
+from pulsenet._format.layout import Layout
 from pulsenet._format.record import check_step
 from pulsenet._os import files, open_files
 from pulsenet._os.pool import OnProgress
 from pulsenet._os.stamp import Stamp, is_written_since, stamp_of
-from pulsenet._views.cast.source import source_of
-from pulsenet_daemon.trainer.watch.readiness import Sighting
+from pulsenet._views.base import Base
+from pulsenet._views.cast.rules import parse_dtype
+from pulsenet._views.source import SourceView
+from pulsenet._wording import listed
+from pulsenet_daemon.trainer.watch.readiness import VOUCH, Sighting
 
 _NUMBERED = re.compile(r"(checkpoint|(global[-_]?)?step)[-_]?(?P<step>[0-9]{1,18})")
 _TRAINER_STATE = "trainer_state.json"
@@ -40,36 +38,44 @@ class Look(NamedTuple):
     stamps: dict[str, Stamp]
 
 
-def survey(folder: Path) -> list[Look]:
-    """The numbered folders inside, or for want of any the folder itself."""
-    try:
-        found = [(path, _NUMBERED.fullmatch(path.name)) for path in folder.iterdir()]
-    except FileNotFoundError:
-        return []
-    numbered = [(path, int(name["step"])) for path, name in found if name and path.is_dir()]
-    looks = [_look(*each) for each in numbered] or [_look(folder, None)]
-    return [*filter(None, looks)]
+class Survey(NamedTuple):
+    """A watched folder, and how its checkpoints are published."""
 
+    folder: Path
+    include: Sequence[str] = ()
+    dtype: str | None = None
+    base: Base | None = None
 
-def open_seen(
-    look: Look,
-    metadata_files: Mapping[str, int],
-    dtype: str | None,
-    held: ExitStack,
-    on_progress: OnProgress,
-) -> Source:
-    """Open a checkpoint as it was seen. From then on it may be rotated away."""
-    descriptors = held.enter_context(open_all(select(look.path).files))
-    if descriptors.keys() != look.sighting.names:
-        raise _still_written(look.path.name)
-    if not look.sighting.is_sealed:
-        _check_closed(look.path, descriptors)
-    usable = held.enter_context(converted(descriptors, on_progress))
-    source = source_of({**metadata_files, **usable}, dtype)
-    for name, descriptor in descriptors.items():  # From here on, the source notices any change.
-        if is_written_since(look.stamps[name], descriptor):
-            raise _still_written(name)
-    return source
+    def looks(self) -> list[Look]:
+        """The numbered folders inside, or for want of any the folder itself."""
+        try:
+            found = [(path, _NUMBERED.fullmatch(path.name)) for path in self.folder.iterdir()]
+        except FileNotFoundError:
+            return []
+        numbered = {path: int(name["step"]) for path, name in found if name and path.is_dir()}
+        looks = (_look(at, numbered.get(at), self.include) for at in numbered or [self.folder])
+        return [*filter(None, looks)]
+
+    def supplied(self, look: Look) -> Iterable[str]:
+        return self.base.files_for(look.sighting.names) if self.base else ()
+
+    def open(
+        self, look: Look, last: Layout | None, held: ExitStack, on_progress: OnProgress
+    ) -> SourceView:
+        """Open a checkpoint as it was seen. From then on it may be rotated away."""
+        descriptors = held.enter_context(open_all(select(look.path, self.include).files))
+        if descriptors.keys() != look.sighting.names:
+            raise _still_written(look.path.name)
+        if not look.sighting.is_sealed:
+            _check_closed(descriptors)
+        usable = held.enter_context(converted(descriptors, on_progress))
+        view = SourceView(usable, parse_dtype(self.dtype), self.base)
+        for name, descriptor in descriptors.items():  # From here on, the view notices any change.
+            if is_written_since(look.stamps[name], descriptor):
+                raise _still_written(name)
+        if not look.sighting.is_vouched:
+            _check_has_all(view, [last, self.base.source.layout if self.base else None])
+        return view
 
 
 def step_of(look: Look) -> int | None:
@@ -81,7 +87,7 @@ def step_of(look: Look) -> int | None:
     return sighting.step
 
 
-def _look(path: Path, step: int | None) -> Look | None:
+def _look(path: Path, step: int | None, include: Sequence[str]) -> Look | None:
     """A look at one folder, or None if it is empty or gone."""
     names: list[str] = []
     try:
@@ -91,7 +97,7 @@ def _look(path: Path, step: int | None) -> Look | None:
     try:
         if (path / _VERL_ACTOR / _VERL_MODEL).is_dir():
             path = path / _VERL_ACTOR / _VERL_MODEL
-        chosen, left_out = choose(path, whole=False, pickled=True)
+        chosen, left_out = choose(path, include, whole=False, pickled=True)
         if not chosen and not left_out:
             return None
         if step is None and not any(map(is_weights, chosen)) and not way_to_weights(path, left_out):
@@ -118,7 +124,7 @@ def _sighting(
     return Sighting(
         step=step,
         names=frozenset(names),
-        weights=tuple(stamps[name].mtime for name in weights),
+        weights={name: stamps[name].mtime for name in weights},
         shards=tuple(
             stamps[name].mtime for name in weights if series and series_of(name) == series
         ),
@@ -139,11 +145,21 @@ def _stamps(folder: Path, names: list[str]) -> Iterator[tuple[str, Stamp]]:
             yield name, stamp_of((folder / name).stat())
 
 
-def _check_closed(folder: Path, descriptors: Mapping[str, int]) -> None:
+def _check_has_all(view: SourceView, earlier: Iterable[Layout | None]) -> None:
+    """Raise if tensors are missing. Another rank may be late with them, by any length of time."""
+    model = Architecture.of(settings_in(view.text(CONFIG)))
+    for layout in filter(None, earlier):
+        if names := missing(layout, view.saved, model):
+            raise PulsenetError(
+                f"It lacks {listed(names, most=2)}, which the model had, so it seems half "
+                f"written. {VOUCH}"
+            )
+
+
+def _check_closed(descriptors: Mapping[str, int]) -> None:
     """Raise if a file is unfinished. A writer may pause at its full size, or inside a config."""
-    shows_writers = open_files.sees_all_readers(folder)
     for name, descriptor in descriptors.items():
-        if shows_writers and _has_writer(descriptor):
+        if open_files.has_writer(descriptor):
             raise _still_written(name)
         if name.endswith(".json") and (size := os.fstat(descriptor).st_size) < limits.HEADER_BYTES:
             try:
@@ -152,15 +168,6 @@ def _check_closed(folder: Path, descriptors: Mapping[str, int]) -> None:
                 raise PulsenetError(
                     f"{name} is not valid JSON. Wait until it is written in full, or save it again."
                 ) from error
-
-
-def _has_writer(descriptor: int) -> bool:
-    """Whether the file is open for writing. The kernel tells only the file's owner."""
-    try:
-        open_files.probe_lease(descriptor, fcntl.F_RDLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def _still_written(name: str) -> PulsenetError:

@@ -9,24 +9,23 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import trio
 
-from pulsenet._checkpoint.source import Source
 from pulsenet._errors import PulsenetError
 from pulsenet._format.control import Publication, sendable
-from pulsenet._store.chain import Chain
-from pulsenet._views.cast.rules import parse_dtype
+from pulsenet._format.layout import Layout
+from pulsenet._store.replica import Replica
+from pulsenet._views.source import SourceView
 from pulsenet_daemon.tasks import Activity, Backoff, explained
-from pulsenet_daemon.trainer.watch import readiness, survey
+from pulsenet_daemon.trainer.watch import readiness
 from pulsenet_daemon.trainer.watch.readiness import Mark, Patience, Sighting
-from pulsenet_daemon.trainer.watch.survey import Look
+from pulsenet_daemon.trainer.watch.survey import Look, Survey, step_of
 
 log = logging.getLogger("pulsenet.node")
 
 Turn = Callable[[], AbstractAsyncContextManager[None]]
-Publish = Callable[[Source, int | None, Mapping[str, str]], Awaitable[Publication]]
+Publish = Callable[[SourceView, int | None, Mapping[str, str]], Awaitable[Publication]]
 
 _POLL_SECONDS = 0.5
 _LOOKING_SHARE = 0.1  # Of the time, however many folders there are.
@@ -71,16 +70,14 @@ class _Candidate:
 class Watcher:
     def __init__(
         self,
-        folder: Path,
-        dtype: str | None,
-        metadata_files: Mapping[str, int],
-        chain: Chain,
+        survey: Survey,
+        replica: Replica,
         turn: Turn,
         offer: Publish,
         on_fault: Callable[[str | None], None],
     ) -> None:
-        self._folder, self._dtype, self._metadata_files = folder, dtype, metadata_files
-        self._chain, self._turn, self._offer, self._on_fault = chain, turn, offer, on_fault
+        self._survey, self._folder, self._replica = survey, survey.folder, replica
+        self._turn, self._offer, self._on_fault = turn, offer, on_fault
         self._seen: list[Sighting] = []
         self._candidates: list[_Candidate] = []  # The newest first.
         self._taken: Sighting | None = None
@@ -103,6 +100,10 @@ class Watcher:
             self._report([*map(sendable, faults)])
             await trio.sleep(self._pause)
 
+    @property
+    def _last_layout(self) -> Layout | None:
+        return copy.folder.manifest.layout if (copy := self._replica.copy) else None
+
     async def _step(self) -> None:
         await self._look()
         if not any(each.is_ready for each in self._candidates):
@@ -120,7 +121,7 @@ class Watcher:
         await self._look()
 
     async def _look(self) -> None:
-        chain = self._chain
+        chain, last = self._replica.store.chain, self._last_layout
         if (head := chain.head_version) != self._marked_at:
             self._mark = await trio.to_thread.run_sync(
                 lambda: readiness.mark_of(chain.everything())
@@ -128,9 +129,10 @@ class Watcher:
             self._marked_at = head
         began = time.monotonic()
         # A network file system may hang, and must not hold a stop up. libp2p's trio stubs are old.
-        looks = await trio.to_thread.run_sync(survey.survey, self._folder, abandon_on_cancel=True)  # type: ignore[call-arg]
+        looks = await trio.to_thread.run_sync(self._survey.looks, abandon_on_cancel=True)  # type: ignore[call-arg]
         self._pause = max(_POLL_SECONDS, (time.monotonic() - began) / _LOOKING_SHARE)
         self._seen = [look.sighting for look in looks]
+        published = {file.name for file in last.files} if last else ()
         known, self._candidates = {each.look.path: each for each in self._candidates}, []
         for look in sorted(looks, key=lambda look: look.sighting.order, reverse=True):
             if readiness.is_new(look.sighting, self._mark):
@@ -138,7 +140,12 @@ class Watcher:
                 if not candidate or candidate.look != look:
                     candidate = _Candidate(look, trio.current_time())
                 candidate.patience = readiness.patience(
-                    look.sighting, self._seen, self._taken, self._mark, self._metadata_files
+                    look.sighting,
+                    self._seen,
+                    self._taken,
+                    self._mark,
+                    self._survey.supplied(look),
+                    published,
                 )
                 self._candidates.append(candidate)
 
@@ -147,9 +154,8 @@ class Watcher:
         mark = readiness.mark_after(look.sighting, self._seen, self._mark)
         try:
             with explained(), ExitStack() as held:
-                step = await trio.to_thread.run_sync(survey.step_of, look)
-                dtype = parse_dtype(self._dtype)
-                opening = partial(survey.open_seen, look, self._metadata_files, dtype, held)
+                step = await trio.to_thread.run_sync(step_of, look)
+                opening = partial(self._survey.open, look, self._last_layout, held)
                 source = await Activity().run("Opening", opening)
                 done = await self._offer(source, step, {readiness.LABEL: mark.label})
         except PulsenetError as error:
