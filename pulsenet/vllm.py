@@ -39,11 +39,20 @@ class Worker:
 
     _pulsenet_patcher: Patcher | None = None
     _pulsenet_staging: Future[_Answer] | None = None
+    _pulsenet_patched = "", ""
 
     @_answering
     def pulsenet_describe(self: Any) -> _Answer:
         text = self.vllm_config.model_config.hf_config.to_json_string(use_diff=False)
-        return {"config": json.loads(text, parse_constant=lambda _: None)}
+        config = json.loads(text, parse_constant=lambda _: None)
+        found = {"config": config, "is_tied": _is_tied(self.get_model()), "cwd": str(Path.cwd())}
+        return {**found, **self.pulsenet_weights()}
+
+    @_answering
+    def pulsenet_weights(self: Any) -> _Answer:
+        """Say which folder the engine loaded last, and the hash that it was patched to since."""
+        loaded, (before, state) = self.vllm_config.model_config.model, self._pulsenet_patched
+        return {"weights": f"{loaded} {state if loaded == before else ''}"}
 
     @_answering
     def pulsenet_stage(
@@ -66,14 +75,26 @@ class Worker:
     def pulsenet_check(self: Any) -> _Answer:
         if not self._pulsenet_staging.done():
             return {"is_working": True}
-        return {"error": self._pulsenet_staging.result().get("error")}
+        result = self._pulsenet_staging.result()
+        return result if "error" in result else {"untaken": result["staged"].untaken}
 
     @_answering
     def pulsenet_apply(self: Any) -> _Answer:
         staging, self._pulsenet_staging = self._pulsenet_staging, None
-        self._pulsenet_patcher.apply(staging.result(timeout=0)["staged"])
+        self._pulsenet_patcher.apply(staged := staging.result(timeout=0)["staged"])
         _refresher(self)()
+        self._pulsenet_patched = self.vllm_config.model_config.model, staged.target
         return {}
+
+
+def _is_tied(model: Any) -> bool | None:
+    """Whether the head shares another's weight, if this rank has both ends of the model."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    heads = [each for name, each in named.items() if name.endswith("lm_head.weight")]
+    embeddings = [each for name, each in named.items() if name.endswith("embed_tokens.weight")]
+    if not (heads and embeddings):
+        return None
+    return any(heads[0].data_ptr() == each.data_ptr() for each in embeddings)
 
 
 def _check_plain(config: Any) -> None:

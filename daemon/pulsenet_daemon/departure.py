@@ -10,10 +10,11 @@ from pulsenet._store import home, invitations, store
 from pulsenet._store.chain import Chain
 from pulsenet._store.copies import Copies
 from pulsenet._store.home import Identity
-from pulsenet_daemon.engines import builds
+from pulsenet._store.link import SGLANG
+from pulsenet_daemon.engines import origin
 from pulsenet_daemon.trainer import keyfile
 
-_FOLDERS = *(f"store/{name}" for name in store.FOLDERS), "revocations", builds.FOLDER
+_FOLDERS = *(f"store/{name}" for name in store.FOLDERS), "revocations", origin.FOLDER
 _FILES = "position", "contacts", "invited", SOCKET
 
 
@@ -56,6 +57,8 @@ def purge(weights: Path) -> dict[Path, list[str]]:
     copies = Copies(weights)
     if copies.link.target:
         copies.link.point_at(None)
+    for link in filter(Path.is_symlink, weights.glob(f"{SGLANG}*")):
+        link.unlink()
     copies.sweep(None, spares=0)
     return {copy: lease.holders(copy) for copy in copies.paths()}
 

@@ -81,12 +81,15 @@ def _settings(chosen: Chosen) -> Settings:
         fields["budget"] = chosen_budget(chosen)
         fields["base"] = fields["base"] and main_snapshot(fields["base"])
         fields |= {key: fields[key].absolute() for key in ("key_file", "watch") if fields[key]}
-    elif fields["engine_key_file"]:
-        fields["engine_key"] = read_engine_key(fields["engine_key_file"])
+    else:
+        for key in "engine_key", "engine_admin_key":
+            fields[key] = read_engine_key(fields[f"{key}_file"])
     return Settings(**fields)
 
 
-def read_engine_key(path: Path) -> str:
+def read_engine_key(path: Path | None) -> str | None:
+    if path is None:
+        return None
     key = read_text(path, 4 * _ENGINE_KEY_LENGTH).strip()
     if not re.fullmatch(r"[!-~]+", key) or len(key) > _ENGINE_KEY_LENGTH:
         raise UsageError(

@@ -1,57 +1,82 @@
-"""Store what each running engine was built from, since an engine outlasts the node's restart."""
+"""Read an engine's build from a version, or from any folder that it was started from."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import replace
 
 from pulsenet._checkpoint.folder import Folder
+from pulsenet._checkpoint.roles import ADAPTER_CONFIG, CONFIG, is_main_shard, settings_in
+from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import PulsenetError
-from pulsenet._format import messages
+from pulsenet._format import limits
 from pulsenet._format.hashing import digest
+from pulsenet._format.layout import Layout
+from pulsenet._format.safetensors import Tensor
 from pulsenet._os import files
-from pulsenet_daemon.engines.compatibility import Build, build_of
+from pulsenet._os.pool import scratch
+from pulsenet_daemon.engines.compatibility import Build, build_of, head_of
+from pulsenet_daemon.engines.tokenization import Tokenization, is_relevant, tokenization_of
 
-FOLDER = "engines"
-_CONFIG_BYTES = 16 << 20
+_last_read: dict[tuple[tuple[str, bytes], ...], Tokenization] = {}
 
 
 def build_in(folder: Folder) -> Build:
-    if "adapter_config.json" in folder.files:
+    if ADAPTER_CONFIG in folder.files:
         raise PulsenetError(
             "The version is a LoRA adapter, which --engine cannot load. "
             "Publish it merged, or load it with --exec."
         )
-    return build_of(read_config(folder.path), folder.manifest.layout.tensors)
+    config, manifest = settings_in(folder.text(CONFIG)), folder.manifest
+    shards = set(filter(is_main_shard, folder.files))
+    head = head_of(
+        config,
+        _main_tensors(manifest.layout),
+        lambda one, other: manifest.are_alike({one.name, other.name}, shards),
+    )
+    build = build_of(config, manifest.layout.tensors)
+    return replace(build, head=head, tokenization=_tokenization_in(folder))
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """Return the folder's config, or an empty one. A reload does without it too."""
-    try:
-        # Some configs hold Infinity, which only this parser takes.
-        config = json.loads(files.read_file(folder / "config.json", _CONFIG_BYTES))
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return config if isinstance(config, dict) else {}
+def build_at(folder: Path) -> Build:
+    """What can be read of a folder. Its tensors' names say little, since loaders rename them."""
+    texts, head = {}, None
+    for path in *folder.glob("*"), *folder.glob("additional_chat_templates/*"):
+        with suppress(OSError):
+            if is_relevant(name := path.relative_to(folder).as_posix()):
+                texts[name] = files.read_file(path, limits.HEADER_BYTES)
+    config = settings_in(texts.get(CONFIG, b""))
+    shards = {path.name: path for path in folder.glob("*") if is_main_shard(path.name)}
+    with suppress(OSError, PulsenetError), open_all(shards) as descriptors:
+        source = Source(descriptors)
+        head = head_of(
+            config,
+            source.layout.tensors,
+            lambda one, other: _hashes(source, one) == _hashes(source, other),
+        )
+    return Build(build_of(config, ()).settings, None, head, tokenization_of(texts))
 
 
-class Builds:
-    """A cache of builds, by engine. Without it, only what the engine reports is checked."""
+def _main_tensors(layout: Layout) -> list[Tensor]:
+    shards = zip(layout.files, layout.tensors_by_file, strict=True)
+    return [each for file, tensors in shards if is_main_shard(file.name) for each in tensors]
 
-    def __init__(self, data_dir: Path) -> None:
-        self._folder = data_dir / FOLDER
 
-    def get(self, engine: str) -> Build | None:
-        return files.read_hint(self._path(engine), Build)
+def _hashes(source: Source, tensor: Tensor) -> list[bytes]:
+    hashes = []
+    for segment in source.layout.segments:
+        if segment.tensor == tensor:
+            source.read(segment, buffer := scratch(segment.size))
+            hashes.append(digest(buffer))
+    return hashes
 
-    def keep_first(self, engine: str, build: Build) -> None:
-        if not self.get(engine):
-            with suppress(OSError):  # The engine has switched all the same.
-                self._folder.mkdir(exist_ok=True)
-                files.write_file(self._path(engine), messages.encode(build), durable=False)
 
-    def forget(self, engine: str) -> None:
-        self._path(engine).unlink(missing_ok=True)
-
-    def _path(self, engine: str) -> Path:
-        return self._folder / digest(engine.encode()).hex()[:16]
+def _tokenization_in(folder: Folder) -> Tokenization:
+    """Cached, since a vocabulary takes longer to parse than a small step takes in all."""
+    names, manifest = set(filter(is_relevant, folder.files)), folder.manifest
+    key = tuple((s.file, manifest.hash_of(s)) for s in manifest.layout.segments if s.file in names)
+    if not (found := _last_read.get(key)):
+        found = tokenization_of({name: folder.text(name) for name in names})
+        _last_read.clear()
+        _last_read[key] = found
+    return found

@@ -1,5 +1,6 @@
 """Call an engine's HTTP routes. Every failure becomes a message that names the engine."""
 
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import httpx
@@ -7,6 +8,7 @@ import msgspec
 import trio
 
 from pulsenet._errors import PulsenetError
+from pulsenet_daemon.settings import Settings
 
 T = TypeVar("T")
 
@@ -18,13 +20,22 @@ class RejectedError(PulsenetError):
     """The engine answered, with an error."""
 
 
+class RefusedError(PulsenetError):
+    """The engine lacks the route or wants another key for it, so it has done nothing."""
+
+
 class EngineClient:
-    def __init__(self, kind: str, url: str, key: str | None, if_absent: str) -> None:
-        """Make a client. `if_absent` is the remedy for a route that the server does not have."""
-        self.name, self._if_absent = f"{kind}={url}", if_absent
+    def __init__(
+        self, kind: str, url: str, settings: Settings, if_absent: str, admin: Collection[str] = ()
+    ) -> None:
+        """Make a client. `if_absent` is the remedy for a route that the server does not have.
+
+        The routes in `admin` get the admin key, if there is one.
+        """
+        self.name, self.url, self._if_absent = f"{kind}={url}", url, if_absent
+        self._settings, self._admin = settings, admin
         self._client = httpx.AsyncClient(
             base_url=url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=None,
             trust_env=False,  # An engine is near, whatever the proxy for the internet is.
             verify=url.startswith("https"),  # Loading the certificates is slow.
@@ -43,10 +54,29 @@ class EngineClient:
     async def ask(self, path: str, body: Any, reply: type[T], seconds: float) -> T:
         return self._decode(path, await self.post(path, body, seconds), reply)
 
+    async def status(self, path: str) -> int:
+        return (await self._request("GET", path, None, QUICK_SECONDS)).status_code
+
     async def _call(self, method: str, path: str, body: Any, seconds: float) -> bytes:
+        response = await self._request(method, path, body, seconds)
+        if response.is_success:
+            return response.content
+        status, text = response.status_code, " ".join(response.text.split())[:_QUOTED_LENGTH]
+        said = f"The engine {self.name} answered {_route(path)} with {status}"
+        if status in (401, 403):
+            option = "--engine-admin-key-file" if path in self._admin else "--engine-key-file"
+            raise RefusedError(f"{said}: {text} Give its key with {option}.")
+        if status in (404, 405):
+            raise RefusedError(f"{said}. {self._if_absent}")
+        raise RejectedError(f"{said}: {text}")
+
+    async def _request(self, method: str, path: str, body: Any, seconds: float) -> httpx.Response:
+        admin_key = self._settings.engine_admin_key if path in self._admin else None
+        key = admin_key or self._settings.engine_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             with trio.fail_after(seconds):
-                response = await self._client.request(method, path, json=body)
+                return await self._client.request(method, path, json=body, headers=headers)
         except trio.TooSlowError:
             raise PulsenetError(
                 f"The engine {self.name} did not answer {_route(path)} in {seconds:g} s. "
@@ -56,15 +86,6 @@ class EngineClient:
             raise PulsenetError(
                 f"The engine {self.name} cannot be reached. Start it, or correct --engine."
             ) from error
-        if response.is_success:
-            return response.content
-        status = response.status_code
-        said = f"The engine {self.name} answered {_route(path)} with {status}"
-        if status in (401, 403):
-            raise PulsenetError(f"{said}. Give its key with --engine-key-file.")
-        if status in (404, 405):
-            raise PulsenetError(f"{said}. {self._if_absent}")
-        raise RejectedError(f"{said}: {' '.join(response.text.split()):.{_QUOTED_LENGTH}}")
 
     def _decode(self, path: str, content: bytes, reply: type[T]) -> T:
         try:

@@ -5,23 +5,25 @@ anew by every library, so only a setting that both sides have, and that shapes t
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 import msgspec
 
+from pulsenet._checkpoint.absences import Architecture
+from pulsenet._checkpoint.config import Config, changes, settings_of
 from pulsenet._format.hashing import digest
 from pulsenet._format.messages import Message
 from pulsenet._format.safetensors import Tensor
 from pulsenet._wording import listed
+from pulsenet_daemon.engines import tokenization
+from pulsenet_daemon.engines.tokenization import Tokenization, change
 
-Config = Mapping[str, Any]
+Head = Literal["absent", "copy", "own"]  # An engine that starts from the first two shares a tensor.
+Alike = Callable[[Tensor, Tensor], bool]
 
-_HARMLESS = re.compile(
-    r"_.*|.*(_token_id|_version|dropout.*|_loss_coef)|(torch_)?dtype|architectures|use_cache"
-    r"|initializer_range|gradient_checkpointing|output_\w+|return_dict|id2label|label2id"
-)
-_ROPE = "rope_scaling", "rope_parameters"
+HEAD = "lm_head.weight"
+
 # An engine's own config has been through its overrides, which leave these alone.
 _STRUCTURE = re.compile(
     r"(.*\.)?(model_type|(hidden|vocab|(moe_)?intermediate)_size|head_dim"
@@ -34,52 +36,56 @@ class Build(Message, frozen=True):
 
     settings: dict[str, str]  # Values in JSON, by their dotted paths.
     tensors: bytes | None = None  # A hash of the names and shapes.
+    head: Head | None = None
+    tokenization: Tokenization = Tokenization()
+    run: str = ""  # Of the engine, once this is stored.
+    started_from: tuple["Build", ...] = ()  # The folders that this run may have started from.
 
 
 def build_of(config: Config, tensors: Iterable[Tensor]) -> Build:
-    # Some savers write these and some do not, and engines pass over them.
-    optional = ("inv_freq", "lm_head.weight") if config.get("tie_word_embeddings") else "inv_freq"
-    shapes = sorted((t.name, t.shape) for t in tensors if not t.name.endswith(optional))
-    return Build(dict(_settings(config)), digest(msgspec.json.encode(shapes)))
+    # Some savers write these and some do not, and no answer depends on them.
+    optional = ("inv_freq", HEAD) if config.get("tie_word_embeddings") else "inv_freq"
+    is_draft = Architecture.of(config).is_draft
+    needed = (t for t in tensors if not (t.name.endswith(optional) or is_draft(t.name)))
+    shapes = sorted((t.name, t.shape) for t in needed)
+    return Build(settings_of(config), digest(msgspec.json.encode(shapes)))
+
+
+def head_of(config: Config, tensors: Sequence[Tensor], are_alike: Alike) -> Head | None:
+    """How a model's head stands to its embedding, if it has one of the usual name."""
+    head = next((each for each in tensors if each.name.endswith(HEAD)), None)
+    if not head:
+        return "absent" if tensors else None
+    if not Architecture.of(config).is_tied:
+        return "own"
+    others = (each for each in tensors if each.shape == head.shape and each is not head)
+    return "copy" if any(are_alike(head, each) for each in others) else "own"
 
 
 def structure_of(config: Config) -> Build:
     """Return the build that an engine's reported config shows, whatever its overrides."""
-    return Build({key: value for key, value in _settings(config) if _STRUCTURE.fullmatch(key)})
+    return Build({k: value for k, value in settings_of(config).items() if _STRUCTURE.fullmatch(k)})
 
 
 def misfit(running: Build, wanted: Build) -> str | None:
     """Describe what the version has that the engine cannot take, if anything."""
-    changed = [
-        f"{key} {value:.40} in place of {running.settings[key]:.40}"
-        for key, value in wanted.settings.items()
-        if running.settings.get(key, value) != value
-    ]
-    if changed:
-        return f"another config ({listed(changed, most=2)})"
+    if changed := changes(running.settings, wanted.settings):
+        return f"another config ({listed(changed.values(), most=2)})"
     if running.tensors and running.tensors != wanted.tensors:
         return "other tensors, by name or shape"
-    return None
+    if running.head in ("absent", "copy") and wanted.head == "own":
+        return "a head of its own, where the engine's is tied to the embedding"
+    if running.head == "own" and wanted.head == "absent":
+        return "its head tied to the embedding, where the engine has one of its own"
+    return change(running.tokenization, wanted.tokenization)
 
 
-def _settings(config: Config, prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in _with_one_rope(config).items():
-        if _HARMLESS.fullmatch(key):
-            continue
-        if isinstance(value, dict):
-            yield from _settings(value, f"{prefix}{key}.")
-        elif value is not None:  # A library fills in its default.
-            is_whole = isinstance(value, float) and value.is_integer()
-            yield prefix + key, msgspec.json.encode(int(value) if is_whole else value).decode()
-
-
-def _with_one_rope(config: Config) -> Config:
-    """Return the config with RoPE in one spelling, since transformers 4 and 5 differ."""
-    if not config.keys() & {"rope_theta", *_ROPE}:
-        return config
-    rope = {"rope_theta": config.get("rope_theta")}
-    for key in _ROPE:
-        rope |= config[key] if isinstance(config.get(key), dict) else {}
-    kind, theta = rope.pop("rope_type", rope.pop("type", "default")), rope.pop("rope_theta")
-    rest = {key: value for key, value in config.items() if key not in ("rope_theta", *_ROPE)}
-    return rest | {"rope": rope | {"type": kind, "theta": theta}}
+def completed(known: Build, taken: Build) -> Build:
+    """Fill what is unknown of an engine's build from a version that it has taken."""
+    return msgspec.structs.replace(
+        known,
+        settings=taken.settings | known.settings,
+        tensors=known.tensors or taken.tensors,
+        head=known.head or taken.head,
+        tokenization=tokenization.completed(known.tokenization, taken.tokenization),
+    )

@@ -27,12 +27,19 @@ class NotSwitchedError(PulsenetError):
     """The switch was not begun, so the engine has what it had."""
 
 
+class InUseError(NotSwitchedError):
+    """Someone else has the engine for now, and may leave any weights in it."""
+
+
 class Engine(Protocol):
     name: str
     uses_previous: bool  # Whether the folder that it serves should stay, until the next switch.
 
     async def has(self, version: int | None) -> bool:
         """Whether the engine still serves that version. Raises if it cannot be asked."""
+
+    async def notice(self, current: Folder) -> None:
+        """Learn of a version that the engine is not there to take, and may be starting from."""
 
     async def switch(self, new: Version, lease: int, previous: Version | None) -> Switched:
         """Make the engine serve `new`. Any error but `NotSwitchedError` may leave mixed weights."""

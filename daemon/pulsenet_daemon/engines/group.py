@@ -1,7 +1,9 @@
 """The inference engines of a node, taken together. Each is switched on its own."""
 
+import os
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +25,10 @@ if TYPE_CHECKING:
 
 class Engines:
     def __init__(self, settings: Settings, replica: Replica, changes: Changes) -> None:
-        self._servers = _servers(settings)
+        channel = f"channel {replica.store.chain.channel.hex()[:8]}"
+        self._servers = _servers(
+            settings, f"{settings.name:.30} (process {os.getpid()}) of {channel}"
+        )
         engines: list[Engine] = [*self._servers]
         engines += [Hook(settings.hook, settings.hook_seconds)] if settings.hook else []
         self._switchers = [Switcher(each, replica, changes) for each in engines]
@@ -47,36 +52,42 @@ class Engines:
     async def run(self) -> None:
         async with AsyncExitStack() as stack, trio.open_nursery() as nursery:
             for server in self._servers:
-                stack.push_async_callback(server.routes.close)
+                stack.push_async_callback(server.close)
             for switcher in self._switchers:
                 nursery.start_soon(switcher.run)
 
 
-def examine(kind: str, url: str, key: str | None = None) -> str | None:
+def examine(
+    kind: str, url: str, key: str | None = None, admin_key: str | None = None
+) -> str | None:
     """Return why a node could not switch that engine, with the remedy. It blocks."""
 
     async def ask() -> str | None:
-        settings = Settings(role="inference", name="", data_dir=Path(), weights_dir=Path())
-        (server,) = _servers(replace(settings, engines=((kind, url),), engine_key=key))
+        bare = Settings(role="inference", name="", data_dir=Path(), weights_dir=Path())
+        keys = replace(bare, engines=((kind, url),), engine_key=key, engine_admin_key=admin_key)
+        (server,) = _servers(keys, "pulsenet doctor")
         try:
             await server.has(None)
+            await server.meet()
         except PulsenetError as error:
             return str(error)
         finally:
-            await server.routes.close()
+            await server.close()
         return None
 
     return trio.run(ask)
 
 
-def _servers(settings: Settings) -> "list[HttpEngine]":
+def _servers(settings: Settings, owner: str) -> "list[HttpEngine]":
     if not settings.engines:
         return []  # And so httpx is not loaded.
     from pulsenet_daemon.engines.sglang import Sglang
     from pulsenet_daemon.engines.vllm import Vllm
 
-    delta_files = DeltaFiles()
+    delta_files, numbers = DeltaFiles(), count(1)
     return [
-        Vllm(url, settings, delta_files) if kind == "vllm" else Sglang(url, settings)
+        Vllm(url, settings, owner, delta_files)
+        if kind == "vllm"
+        else Sglang(url, settings, owner, next(numbers))
         for kind, url in settings.engines
     ]

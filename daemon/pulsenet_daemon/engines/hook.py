@@ -12,6 +12,7 @@ from pathlib import Path
 
 import trio
 
+from pulsenet._checkpoint.folder import Folder
 from pulsenet._errors import PulsenetError
 from pulsenet._format.record import Record
 from pulsenet_daemon.engines.engine import Switched, Version
@@ -31,6 +32,9 @@ class Hook:
     async def has(self, version: int | None) -> bool:
         """Whether a version was loaded. Nothing tells what has become of it since."""
         return version is not None
+
+    async def notice(self, current: Folder) -> None:
+        pass
 
     async def switch(self, new: Version, lease: int, previous: Version | None) -> Switched:
         began = trio.current_time()

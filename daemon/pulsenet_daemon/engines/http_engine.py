@@ -4,16 +4,23 @@ The engine is resumed only once a load has succeeded, so it never serves mixed w
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
+from pulsenet._checkpoint.folder import Folder
 from pulsenet._errors import BadDataError, PulsenetError
-from pulsenet_daemon.engines.builds import Builds, build_in, read_config
-from pulsenet_daemon.engines.client import EngineClient, RejectedError
-from pulsenet_daemon.engines.compatibility import Build, Config, misfit, structure_of
-from pulsenet_daemon.engines.engine import NotSwitchedError, Switched, Version
+from pulsenet_daemon.engines.builds import build_in
+from pulsenet_daemon.engines.claim import claim
+from pulsenet_daemon.engines.client import EngineClient, RefusedError, RejectedError
+from pulsenet_daemon.engines.compatibility import Build
+from pulsenet_daemon.engines.engine import InUseError, NotSwitchedError, Switched, Version
+from pulsenet_daemon.engines.origin import Origin, Start, state_file
+from pulsenet_daemon.engines.pause import OwnPause
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.tasks import explained
 
@@ -23,21 +30,32 @@ FAILED = "failed"  # The label of an engine whose load has failed.
 _FINISHING_SECONDS = 1  # That a node which is told to stop gives a switch under way.
 
 
+class Reading(NamedTuple):
+    """An engine's state at one moment."""
+
+    label: str  # Its weight version. That of a new engine is no number.
+    is_paused: bool  # Or asleep.
+    weights: str = ""  # Where they came from, as far as the engine can say.
+
+
 class HttpEngine(ABC):
     uses_previous = True
 
-    def __init__(self, routes: EngineClient, settings: Settings) -> None:
-        self.routes, self.name, self.settings = routes, routes.name, settings
-        self._builds = Builds(settings.data_dir)
-        self._told: Build | None = None
+    def __init__(self, routes: EngineClient, settings: Settings, owner: str) -> None:
+        """Make a driver. `owner` names this node to another that is given the same engine."""
+        self.routes, self.name, self.settings, self._owner = routes, routes.name, settings, owner
+        self._origin = Origin(self.name, settings)
+        self._own_pause = OwnPause(state_file(self.name, settings).with_suffix(".paused"))
+        self._claim: ExitStack | None = None
+        self._start: Start | None = None
+        self._left: Reading | None = None  # By this node's last switch.
 
     @abstractmethod
-    async def label(self) -> str:
-        """Return the engine's weight version. That of a new engine is no number."""
+    async def read(self) -> Reading: ...
 
     @abstractmethod
-    async def meet(self) -> Config:
-        """Return what is known of the model's config. Called for each new run of the engine."""
+    async def meet(self) -> Start:
+        """Learn how the engine was started, and raise if it cannot be switched. Once a run."""
 
     @abstractmethod
     async def pause(self) -> None:
@@ -50,32 +68,41 @@ class HttpEngine(ABC):
     @abstractmethod
     async def resume(self) -> None: ...
 
-    async def prepare(self, new: Version, previous: Version | None) -> Patch | None:
+    async def prepare(self, new: Version, build: Build, previous: Version | None) -> Patch | None:
         """Return a quicker way than a reload, if there is one. The engine still serves."""
         return None
+
+    async def close(self) -> None:
+        if self._claim:
+            self._claim.close()
+        await self.routes.close()
 
     def seen(self, path: Path) -> Path:
         """Return a path in the weights folder as the engine sees it."""
         return (self.settings.engine_path or path.parent) / path.name
 
-    async def config_at(self, model: str) -> Config:
-        """Return the config in the engine's folder, unless that is a Hub id or out of reach."""
-        if self.settings.engine_path or not Path(model).is_absolute():
-            return {}
-        return await trio.to_thread.run_sync(read_config, Path(model))
+    def check_load_format(self, load_format: str, reloadable: Collection[str]) -> None:
+        if load_format not in reloadable:
+            raise PulsenetError(
+                f"The engine {self.name} was started with --load-format {load_format:.40}, which "
+                "cannot load a version. Start it without that option."
+            )
 
     async def has(self, version: int | None) -> bool:
-        try:
-            return await self.label() == str(version)
-        except RejectedError as error:
-            raise PulsenetError(f"{error} See its log, and restart it.") from error
+        reading = await self._read_if_free()
+        return reading.label == str(version) and reading == self._left
+
+    async def notice(self, current: Folder) -> None:
+        with suppress(PulsenetError, OSError):
+            self._origin.note_current(await trio.to_thread.run_sync(build_in, current))
 
     async def switch(self, new: Version, lease: int, previous: Version | None) -> Switched:
         try:
             with explained():
                 build = await self._check(new)
-                patch = await self.prepare(new, previous)
-        except BadDataError:
+                patch = await self.prepare(new, build, previous)
+                await self._read_if_free()  # Staging may have taken a while.
+        except (BadDataError, InUseError):
             raise
         except PulsenetError as error:
             raise NotSwitchedError(str(error)) from error
@@ -89,30 +116,56 @@ class HttpEngine(ABC):
                 f"lasts. {error}"
             ) from error
         switched = Switched(trio.current_time() - began, in_place=patch is not None)
-        if not await self.has(new.record.version):
+        self._left = await self._read_if_free()
+        if self._left.label != str(new.record.version) or self._left.is_paused:
             raise PulsenetError(f"The engine {self.name} did not confirm the switch. See its log.")
-        await trio.to_thread.run_sync(self._builds.keep_first, self.name, build)
+        await trio.to_thread.run_sync(self._origin.note_taken, build)
         return switched
 
+    async def _read_if_free(self) -> Reading:
+        """Read the engine's state, unless another node has it or someone else has paused it."""
+        try:
+            with explained():
+                take = partial(claim, self.name, self.routes.url, self._owner)
+                self._claim = self._claim or await trio.to_thread.run_sync(take)
+            reading = await self.read()
+        except RejectedError as error:
+            raise PulsenetError(f"{error} See its log, and restart it.") from error
+        if self._own_pause.is_set and not reading.is_paused:
+            self._own_pause.set(False)
+        if reading.is_paused and not (self._own_pause.is_set or reading.label == FAILED):
+            raise InUseError(
+                f"The engine {self.name} is asleep, or something else has paused it. "
+                "It is brought up to date once it is woken or resumed. "
+                "If another node left it in the middle of a switch, restart it instead."
+            )
+        return reading
+
     async def _load(self, new: Version, patch: Patch | None) -> None:
-        await self.pause()
+        self._own_pause.set(True)
+        try:
+            await self.pause()
+        except RefusedError as error:
+            raise NotSwitchedError(str(error)) from error
         label = str(new.record.version)
-        await (patch(label) if patch else self.reload(self.seen(new.folder.path), label))
+        await (patch(label) if patch else self.reload(new.folder.path, label))
         if not (patch or await new.is_untouched()):
             raise PulsenetError(
                 f"{new.folder.path} changed while {self.name} loaded it. "
                 "Let nothing but this node write to the weights folder."
             )
         await self.resume()
+        self._own_pause.set(False)
 
     async def _check(self, new: Version) -> Build:
-        build, label = await trio.to_thread.run_sync(build_in, new.folder), await self.label()
-        if not (label.isdecimal() or label == FAILED):
-            await trio.to_thread.run_sync(self._builds.forget, self.name)
-            self._told = None
-        self._told = self._told or structure_of(await self.meet())
-        running = await trio.to_thread.run_sync(self._builds.get, self.name)
-        if change := misfit(running or self._told, build):
+        build = await trio.to_thread.run_sync(build_in, new.folder)
+        self._origin.note_current(build)
+        reading = await self._read_if_free()
+        is_new = not (reading.label.isdecimal() or reading.label == FAILED)
+        if is_new or not (reading.is_paused or reading == self._left):
+            self._start = None
+        start = self._start = self._start or await self.meet()
+        if change := await trio.to_thread.run_sync(self._origin.misfit, start, is_new, build):
             raise PulsenetError(
                 f"The engine {self.name} needs a restart: version {new.record.version} has "
                 f"{change}. Start it from {self.seen(new.folder.path.with_name('current'))}."

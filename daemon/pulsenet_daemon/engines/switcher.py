@@ -9,7 +9,7 @@ from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.control import EngineStatus, sendable
 from pulsenet._os import lease
 from pulsenet._store.replica import Copy, Replica
-from pulsenet_daemon.engines.engine import Engine, NotSwitchedError, Switched, Version
+from pulsenet_daemon.engines.engine import Engine, InUseError, NotSwitchedError, Switched, Version
 from pulsenet_daemon.tasks import Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
@@ -32,6 +32,7 @@ class Switcher:
         self.status = EngineStatus(engine.name, None, None)
 
     async def run(self) -> None:
+        noticed: Copy | None = None
         with self._kept:
             while True:
                 changed = self._changes.upcoming
@@ -39,6 +40,8 @@ class Switcher:
                     await self._poll()
                 if not self._silence and (copy := self._due()):
                     await self._try(copy)
+                elif self._silence and (copy := self._replica.current) and copy is not noticed:
+                    await self._engine.notice((noticed := copy).folder)
                 await changed.wait()
 
     def _due(self) -> Copy | None:
@@ -53,6 +56,8 @@ class Switcher:
         except PulsenetError as error:
             self._silence, self._tried = str(error), None
             self._kept.close()  # It may never come back.
+            if isinstance(error, InUseError):
+                self._forget()
         else:
             self._silence = None
             if self._loaded and not is_same:
@@ -83,6 +88,9 @@ class Switcher:
     async def _switch_or_go_back(self, new: Version, previous: Version | None) -> None:
         try:
             await self._switch(new, previous)
+        except InUseError:
+            self._forget()
+            raise
         except NotSwitchedError:
             self._kept.close()  # The wait may be long, and the node needs the room.
             raise

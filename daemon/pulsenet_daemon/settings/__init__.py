@@ -127,6 +127,10 @@ class _OfPeer:
         _FILE, "A key for engines that ask for one, sent as a bearer token."
     )
     engine_key: str | None = field(default=None, repr=False)  # What that file holds.
+    engine_admin_key_file: Path | None = setting(
+        _FILE, "SGLang's --admin-api-key, if that is not the same key."
+    )
+    engine_admin_key: str | None = field(default=None, repr=False)
     hook: str | None = setting(
         Syntax("CMD", parse_text),
         "A shell command that loads the folder in PULSENET_PATH into an engine. "

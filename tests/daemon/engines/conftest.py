@@ -1,3 +1,5 @@
+import os
+import socket
 from functools import partial
 
 import httpx
@@ -15,7 +17,7 @@ class Wire:
 
     def plug(self, kind, mock):
         """Gives the entry for `engines`."""
-        self.mocks[host := f"engine-{len(self.mocks)}"] = mock
+        self.mocks[host := f"engine-{os.getpid()}-{len(self.mocks)}"] = mock
         return kind, f"http://{host}"
 
     async def __call__(self, request):
@@ -33,4 +35,7 @@ class Wire:
 def wire(monkeypatch):
     transport = httpx.MockTransport(wire := Wire())
     monkeypatch.setattr(httpx, "AsyncClient", partial(httpx.AsyncClient, transport=transport))
+    monkeypatch.setattr(
+        socket, "getaddrinfo", partial(socket.getaddrinfo, flags=socket.AI_NUMERICHOST)
+    )
     return wire

@@ -4,8 +4,10 @@ Run as `python mocks.py KIND FOLDER PORT`, one listens on loopback until it is e
 """
 
 import json
+import re
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -18,25 +20,32 @@ class Mock:
     def __init__(self, folder=None):
         self.mount = {}  # From a folder as the engine names it, to where it is.
         self.failing = lambda path: False
+        self.load_format, self.runs = "auto", 0
         self.key, self.served, self.loads, self.aborted = None, [], 0, False
         self.restart(folder)
 
     def restart(self, folder=None):
         self.label, self.is_paused, self.is_cache_stale = "default", False, False
+        self.runs, self.started_at, self.is_asleep = self.runs + 1, time.time_ns(), False
         self.started_from = self.path = str(folder or "Acme/base-model")
         self.weights = weights_in(folder) if folder else {}
 
     def handle(self, method, target, body, headers):
         url = urlsplit(target)
-        if self.key and headers.get("Authorization") != f"Bearer {self.key}":
-            return 401, {"error": "Unauthorized"}
-        if not (route := getattr(self, method.lower() + url.path.replace("/", "_"), None)):
+        if refusal := self.refusal(url.path, headers.get("Authorization")):
+            return refusal
+        if not (route := getattr(self, method.lower() + re.sub("[/-]", "_", url.path), None)):
             return 404, {"detail": "Not Found"}
         reply = route(**dict(parse_qsl(url.query)), **json.loads(body or "{}"))
         state = self.label, "stale cache" if self.is_cache_stale else self.weights
         if not self.is_paused and self.label != "default" and self.served[-1:] != [state]:
             self.served.append(state)
         return reply if isinstance(reply, tuple) else (200, reply)
+
+    def refusal(self, path, authorization):
+        if self.key and authorization != f"Bearer {self.key}":
+            return 401, {"error": "Unauthorized"}
+        return None
 
     def local(self, path):
         if not self.mount:
@@ -46,8 +55,9 @@ class Mock:
     def load(self, path):
         """A load that fails has written some tensors."""
         self.loads += 1
-        found = weights_in(self.local(path))
-        self.weights = found if found and not self.failing(path) else "mixed"
+        found = weights_in(local := self.local(path).resolve())
+        has_failed = self.failing(str(local)) or self.is_asleep or self.load_format == "dummy"
+        self.weights = found if found and not has_failed else "mixed"
         return self.weights != "mixed"
 
 
@@ -68,10 +78,15 @@ class MockVllm(Mock):
 
     def get_server_info(self, config_format):
         setup = {"model_config": {"model": self.started_from}, "parallel_config": self.parallel}
+        setup |= {"load_config": {"load_format": self.load_format}}
+        setup |= {"instance_id": str(self.started_at)}
         return {"vllm_config": setup if config_format == "json" else str(setup)}
 
     def get_is_paused(self):
         return {"is_paused": self.is_paused}
+
+    def get_is_sleeping(self):
+        return {"is_sleeping": self.is_paused or self.is_asleep}
 
     def post_pause(self, mode="abort", clear_cache="true"):
         self.is_paused, self.aborted = True, self.aborted or mode != "keep"
@@ -97,10 +112,30 @@ class MockVllm(Mock):
 
 
 class MockSglang(Mock):
-    has_running_requests = True
+    ADMIN = "/pause_generation", "/continue_generation", "/update_weights_from_disk", "/hicache"
+    has_running_requests, admin_key, draft, storage = True, "admin", None, None
+
+    def refusal(self, path, authorization):
+        if not path.startswith(self.ADMIN):
+            return None if path == "/ready" else super().refusal(path, authorization)
+        if not self.admin_key:
+            return 403, {"error": "This server was started without an admin key."}
+        return None if authorization == f"Bearer {self.admin_key}" else (401, {"error": "No."})
 
     def get_model_info(self):
-        return {"model_path": self.path, "weight_version": self.label, "model_type": "synthetic"}
+        names = {"model_path": self.path, "served_model_name": self.path}
+        kinds = {"model_type": "synthetic", "load_format": self.load_format}
+        return {"weight_version": self.label, **names, **kinds}
+
+    def get_server_info(self):
+        paths = {"model_path": self.started_from, "speculative_draft_model_path": self.draft}
+        return {**paths, "startup_time": {"tokenizer_e2e": self.runs / 1e6}}
+
+    def get_hicache_storage_backend(self):
+        return {"hicache_storage_backend": self.storage}
+
+    def get_ready(self):
+        return 503 if self.is_paused else 200, None
 
     def post_pause_generation(self, mode="abort"):
         self.is_paused, self.aborted = True, self.aborted or mode == "abort"

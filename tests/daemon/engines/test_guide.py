@@ -30,12 +30,15 @@ def test_vllm_starts_from_current_and_that_version_is_not_held_for_ever(shell):
         shell.on("trainer", "wait", "--min-peers", 1, "--timeout", 60)
         status = shell.json("peer", "status")
         assert status["serving"] == 2 and [hold["version"] for hold in status["held"]] == [2]
+        assert "is switched by" in examine("vllm", f"http://127.0.0.1:{port}")
+        shell.on("peer", "stop")
         assert examine("vllm", f"http://127.0.0.1:{port}") is None
         assert "an SGLang server" in examine("sglang", f"http://127.0.0.1:{port}")
 
 
 def test_sglang_follows_whatever_proxy_is_set(shell):
     shell.env["HTTP_PROXY"], shell.env["NO_PROXY"] = "http://127.0.0.1:1", ""
+    (shell.folder / "admin.key").write_text("admin")
     with (
         mocks.listening(mock := mocks.MockSglang()) as url,
         following(shell, "SGLang", url.rpartition(":")[2], {}),

@@ -11,7 +11,7 @@ import trio
 from safetensors.torch import load
 
 import pulsenet.vllm
-from checkpoints import Run, flip_byte
+from checkpoints import Run, flip_byte, write_safetensors
 from daemon.engines.mocks import MockVllm, weights_in
 from pulsenet._format import control
 from pulsenet._torch.flat import bits
@@ -34,7 +34,7 @@ class Shard(torch.nn.Module):
 
     def load_weights(self, weights):
         places = {"layer.0": self.fused.data[:30_000], "layer.1": self.fused.data[30_000:]}
-        for name, tensor in weights:
+        for name, tensor in (each for each in weights if each[0].startswith("layer")):
             tensor = tensor if name in places else tensor.view(3, -1)
             places.get(name, self.wide.data).copy_(tensor.chunk(2, -1)[self.rank])
 
@@ -68,6 +68,7 @@ class Pluggable(MockVllm):
             reply = super().post_collective_rpc(method, kwargs)
             for rank in self.ranks:
                 loaded(rank.model, self.weights)
+                rank.vllm_config.model_config.model = kwargs["weights_path"]
             return reply
         assert self.is_paused == (method == "pulsenet_apply")
         self.stagings += method == "pulsenet_stage"
@@ -186,3 +187,29 @@ async def test_a_refusal_leaves_no_version_mapped_in_the_engine(cluster, autojum
     model.fused.data = -model.fused.data
     assert not await scene.step()
     assert str(cluster.folder) not in Path("/proc/self/maps").read_text()
+
+
+async def test_weights_that_another_loads_under_the_same_label_are_replaced(
+    cluster, autojump_clock, scene
+):
+    other = str(cluster.run.folder / "step-1")
+    scene.mock.post_collective_rpc("reload_weights", {"weights_path": other})
+    await trio.sleep(2)
+    assert scene.mock.holds(cluster.run.folder / "step-2")
+
+
+@pytest.mark.parametrize(("name", "in_place"), [("mtp.fc.weight", True), ("other.weight", False)])
+async def test_a_changed_tensor_that_no_rank_takes_is_named(
+    cluster, autojump_clock, scene, caplog, name, in_place
+):
+    caplog.set_level("INFO")
+    for value in b"12":
+        folder = cluster.run.step()
+        write_safetensors(folder / "more.safetensors", {name: ("BF16", [1], bytes([value] * 2))})
+        record = await cluster.publish(scene.trainer, folder=folder)
+        if value == b"1"[0]:
+            scene.mock.restart()
+            await trio.sleep(2)
+        await wait(scene.peer, record.version, timeout=40)
+    assert scene.peer.status().engines[0].in_place == in_place
+    assert f"changes {name}, which no rank" in caplog.text

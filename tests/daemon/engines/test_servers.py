@@ -2,6 +2,7 @@
 
 import json
 import math
+import socket
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import trio
 from checkpoints import Run, flip_byte, write_safetensors
 from daemon.engines.mocks import MOCKS, MockSglang, MockVllm, weights_in
 from pulsenet import WaitTimeoutError
+from pulsenet_daemon.engines.claim import claim
+from pulsenet_daemon.engines.engine import InUseError
 from system.node.cluster import wait
 from system.node.scenes import SHARD, copy_of
 
@@ -17,9 +20,13 @@ both = pytest.mark.parametrize("kind", MOCKS)
 LOADS = "/collective_rpc", "/update_weights_from_disk"
 
 
+def keyed(cluster, name="peer", **settings):
+    return cluster.peer(name, **{"engine_admin_key": "admin", **settings})
+
+
 async def serving_one(cluster, *engines, **settings):
     trainer = await cluster.trainer()
-    peer = await cluster.peer(engines=engines, **settings)
+    peer = await keyed(cluster, engines=engines, **settings)
     await cluster.publish(trainer)
     await cluster.expect(peer)
     return trainer, peer
@@ -78,7 +85,7 @@ async def test_mixed_weights_stay_paused_even_through_a_restart_of_the_node(
     await cluster.publish(trainer)
     await stuck(peer)
     await cluster.stop(peer)
-    peer = await cluster.peer(engines=(engine,))
+    peer = await keyed(cluster, engines=(engine,))
     await stuck(peer)
     assert peer.status().serving is None and mock.is_paused
     mock.failing = lambda path: False
@@ -139,7 +146,7 @@ async def test_a_disk_that_cannot_take_the_engine_s_build_fails_no_switch(
     cluster, autojump_clock, wire
 ):
     trainer = await cluster.trainer()
-    peer = await cluster.peer(engines=(wire.plug("vllm", mock := MockVllm()),))
+    peer = await keyed(cluster, engines=(wire.plug("vllm", mock := MockVllm()),))
     (peer.settings.data_dir / "engines").symlink_to("nowhere")
     await cluster.publish(trainer)
     await cluster.expect(peer)
@@ -221,7 +228,7 @@ async def test_a_node_that_is_stopped_finishes_a_short_switch(cluster, autojump_
     await cluster.stop(peer)
     assert served(cluster, mock) == [1, 2]
 
-    peer = await cluster.peer(engines=peer.settings.engines)
+    peer = await keyed(cluster, engines=peer.settings.engines)
     wire.delay = lambda _, path: 100 * (path in LOADS)
     await trio.sleep(2)
     with trio.fail_after(1.1):
@@ -234,11 +241,11 @@ async def test_an_engine_in_another_container_is_given_its_own_paths(
 ):
     engine = wire.plug(kind, mock := MOCKS[kind]())
     mock.mount = {"/weights": cluster.folder / "peer/weights"}
-    trainer, peer = await cluster.trainer(), await cluster.peer(engines=(engine,))
+    trainer, peer = await cluster.trainer(), await keyed(cluster, engines=(engine,))
     await cluster.publish(trainer)
     assert "--engine-path" in await stuck(peer, 0.5)
     await cluster.stop(peer)
-    await cluster.expect(await cluster.peer(engines=(engine,), engine_path=Path("/weights")))
+    await cluster.expect(await keyed(cluster, engines=(engine,), engine_path=Path("/weights")))
     assert served(cluster, mock) == [1]
 
 
@@ -248,23 +255,26 @@ def configured(folder, **settings):
 
 
 @both
-@pytest.mark.parametrize("change", ["config", "tensors"])
+@pytest.mark.parametrize("change", ["config", "tensors", "EOS"])
 async def test_a_version_that_needs_a_restart_never_touches_the_engine(
     cluster, autojump_clock, wire, kind, change
 ):
     engine = wire.plug(kind, mock := MOCKS[kind]())
-    trainer, peer = await cluster.trainer(), await cluster.peer(engines=(engine,))
-    await cluster.publish(trainer, folder=configured(cluster.run.step(), rope_theta=1e4))
+    trainer, peer = await cluster.trainer(), await keyed(cluster, engines=(engine,))
+    await cluster.publish(
+        trainer, folder=configured(cluster.run.step(), rope_theta=1e4, eos_token_id=1)
+    )
     await cluster.expect(peer)
     wider = Run(cluster.folder / "wider", sizes=(60_000, 40_000, 5_002)).step()
-    changed = configured(cluster.run.step(), rope_theta=1e6) if change == "config" else wider
+    settings = {"config": {"rope_theta": 1e6}, "EOS": {"eos_token_id": 2}}.get(change)
+    changed = configured(cluster.run.step(), **settings) if settings else wider
     await cluster.publish(trainer, folder=changed)
     reason = await stuck(peer)
     assert "needs a restart" in reason and change in reason
     assert peer.status().serving == 1 and not peer.status().held
 
     await cluster.stop(peer)
-    peer = await cluster.peer(engines=(engine,))
+    peer = await keyed(cluster, engines=(engine,))
     assert await stuck(peer) == reason and mock.loads == 1 and not mock.is_paused
     mock.restart(cluster.folder / "peer/weights/current")
     await wait(peer, 2, timeout=35)
@@ -276,7 +286,7 @@ async def test_an_engine_that_was_started_on_another_model_is_left_alone(
     cluster, autojump_clock, wire, kind
 ):
     mock = MOCKS[kind](configured(Run(cluster.folder / "other").step(), hidden_size=64))
-    trainer, peer = await cluster.trainer(), await cluster.peer(engines=(wire.plug(kind, mock),))
+    trainer, peer = await cluster.trainer(), await keyed(cluster, engines=(wire.plug(kind, mock),))
     await cluster.publish(trainer, folder=configured(cluster.run.step(), hidden_size=96))
     assert "hidden_size 96 in place of 64" in await stuck(peer) and not mock.loads
 
@@ -292,14 +302,140 @@ async def test_an_adapter_is_not_loaded_as_a_model(cluster, autojump_clock, wire
 async def test_a_server_that_lacks_the_routes_or_wants_a_key_draws_its_remedy(
     cluster, autojump_clock, wire
 ):
-    locked = MockSglang()
-    locked.key = "sesame"
-    engines = wire.plug("vllm", MockSglang()), wire.plug("sglang", locked)
+    locked, bare = MockSglang(), MockSglang()
+    locked.key, bare.admin_key = "sesame", None
+    engines = (
+        wire.plug("vllm", MockSglang()),
+        wire.plug("sglang", locked),
+        wire.plug("sglang", bare),
+    )
     trainer, peer = await cluster.trainer(), await cluster.peer(engines=engines)
     await trio.sleep(3)
     assert peer.status().state == "waiting"
     await cluster.publish(trainer)
     await stuck(peer)
-    no_routes, no_key = (each.fault for each in peer.status().engines)
+    no_routes, no_key, no_admin = (each.fault for each in peer.status().engines)
     assert "VLLM_SERVER_DEV_MODE=1" in no_routes and "--engine-key-file" in no_key
-    await cluster.expect(await cluster.peer("keyed", engines=engines[1:], engine_key="sesame"))
+    assert "started without an admin key" in no_admin and "--engine-admin-key-file" in no_admin
+    await cluster.stop(peer)
+    await cluster.expect(await keyed(cluster, engines=engines[1:2], engine_key="sesame"))
+
+
+async def test_sglang_takes_one_key_for_both_and_keeps_one_name(cluster, autojump_clock, wire):
+    engine = wire.plug("sglang", mock := MockSglang())
+    trainer, peer = await serving_one(cluster, engine, engine_key="admin", engine_admin_key=None)
+    name = mock.get_model_info()["served_model_name"]
+    await cluster.publish(trainer)
+    await cluster.expect(peer)
+    assert served(cluster, mock) == [1, 2] and mock.get_model_info()["served_model_name"] == name
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "value", "named"),
+    [
+        ("vllm", "load_format", "dummy", "--load-format dummy"),
+        ("sglang", "load_format", "dummy", "--load-format dummy"),
+        ("sglang", "draft", "/eagle", "--speculative-draft-model-path"),
+        ("sglang", "storage", "mooncake", "--hicache-storage-backend"),
+    ],
+)
+async def test_an_engine_that_cannot_be_switched_is_never_paused(
+    cluster, autojump_clock, wire, kind, setting, value, named
+):
+    setattr(mock := MOCKS[kind](), setting, value)
+    trainer, peer = await cluster.trainer(), await keyed(cluster, engines=(wire.plug(kind, mock),))
+    await cluster.publish(trainer)
+    assert named in await stuck(peer) and not mock.is_paused and not mock.loads
+
+
+@pytest.mark.parametrize(
+    ("kind", "state"), [("vllm", "is_paused"), ("vllm", "is_asleep"), ("sglang", "is_paused")]
+)
+async def test_an_engine_that_sleeps_is_left_alone_and_loaded_afresh_when_it_wakes(
+    cluster, autojump_clock, wire, kind, state
+):
+    trainer, peer = await serving_one(cluster, wire.plug(kind, mock := MOCKS[kind]()))
+    for steps in 0, 1:
+        setattr(mock, state, True)
+        loads, mock.weights = mock.loads, "discarded"
+        if steps:
+            await cluster.publish(trainer)
+        assert "asleep" in await stuck(peer) and peer.status().serving is None
+        assert mock.loads == loads and getattr(mock, state)
+        setattr(mock, state, False)
+        await wait(peer, ready=True, timeout=5)
+        assert mock.weights == weights_in(peer.status().path)
+
+
+@both
+async def test_a_second_node_on_an_engine_is_stuck_until_the_first_has_gone(
+    cluster, autojump_clock, wire, kind
+):
+    engine = wire.plug(kind, mock := MOCKS[kind]())
+    _, first = await serving_one(cluster, engine)
+    second = await keyed(cluster, "second", engines=(engine,))
+    assert f"switched by {first.settings.name} (process" in await stuck(second)
+    assert mock.loads == 1 and first.status().serving == 1
+    await cluster.stop(first)
+    await wait(second, ready=True, timeout=5)
+    assert mock.loads == 2  # The label alone does not say whose version 1 it has.
+
+
+def test_an_engine_is_claimed_under_every_spelling_of_its_address():
+    with socket.create_server(("127.0.0.1", 0)) as engine:
+        port = engine.getsockname()[1]
+        with claim("one", f"http://127.0.0.1:{port}", "first"):
+            for host in "localhost", "0.0.0.0":
+                with pytest.raises(InUseError, match="by first"):
+                    claim("other", f"http://{host}:{port}/", "second")
+
+
+def with_head(cluster, head):
+    """A checkpoint whose config ties the head, which it lacks if `head` is None."""
+    folder = cluster.folder / f"head-{len(cluster.published)}"
+    tensors = {"model.embed_tokens.weight": ("U8", [2], b"ab")}
+    tensors |= {"lm_head.weight": ("U8", [2], head)} if head else {}
+    write_safetensors(folder / "model.safetensors", tensors)
+    return configured(folder, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("origin", ["current", "folder", "unknown"])
+@pytest.mark.parametrize(
+    ("first", "then", "fits"),
+    [(None, b"ab", True), (b"cd", b"ab", True), (b"ab", b"cd", False), (b"cd", None, False)],
+)
+async def test_a_head_that_becomes_tied_or_untied_needs_a_restart(
+    cluster, autojump_clock, wire, origin, first, then, fits
+):
+    engine = wire.plug("vllm", mock := MockVllm())
+    wire.down = set() if origin == "unknown" else {mock}
+    trainer, peer = await cluster.trainer(), await keyed(cluster, engines=(engine,))
+    await cluster.publish(trainer, folder=(folder := with_head(cluster, first)))
+    await trio.sleep(2)
+    if wire.down:  # The next version comes while it starts.
+        mock.restart(folder if origin == "folder" else cluster.folder / "peer/weights/current")
+    await cluster.publish(trainer, folder=with_head(cluster, then))
+    await trio.sleep(2)
+    wire.down = set()
+    if not fits:
+        assert "tied to the embedding" in await stuck(peer)
+        mock.restart(cluster.folder / "peer/weights/current")
+    await wait(peer, 2, timeout=35)
+
+
+async def test_sglang_is_not_given_a_head_that_it_would_pass_over(cluster, autojump_clock, wire):
+    engine = wire.plug("sglang", mock := MockSglang())
+    trainer, peer = await cluster.trainer(), await keyed(cluster, engines=(engine,))
+    await cluster.publish(trainer, folder=with_head(cluster, b"cd"))
+    assert "tie_word_embeddings false" in await stuck(peer) and not mock.loads
+
+
+async def test_what_the_engine_started_from_counts_after_versions_that_do_not_say(
+    cluster, autojump_clock, wire
+):
+    mock = MockVllm(configured(Run(cluster.folder / "start").step(), rope_theta=1e4))
+    trainer, peer = await serving_one(cluster, wire.plug("vllm", mock))
+    await cluster.stop(peer)
+    peer = await keyed(cluster, engines=peer.settings.engines)
+    await cluster.publish(trainer, folder=configured(cluster.run.step(), rope_theta=1e6))
+    assert "rope.theta 1000000 in place of 10000" in await stuck(peer)

@@ -58,7 +58,8 @@ class Vllm:
         return reply.json() if reply.content else None
 
     def post(self, path, **body):
-        return self._client.post(path, json=body).raise_for_status().json()
+        reply = self._client.post(path, json=body).raise_for_status()
+        return reply.json() if reply.content else None
 
     def complete(self, prompt, tokens):
         options = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}

@@ -36,7 +36,7 @@ class Policy:
         self.model, self._folder, self._saved = Qwen3ForCausalLM(config).bfloat16(), folder, 0
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-        self._tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+        self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
     def step(self):
         """Flip the sign of 2% of every tensor, and save the model."""
@@ -45,7 +45,7 @@ class Policy:
         self._saved += 1
         folder = self._folder / f"step-{self._saved}"
         self.model.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
         return folder
 
 
@@ -105,8 +105,13 @@ def test_the_plug_in_patches_every_rank_to_what_a_reload_gives(host, monkeypatch
         assert in_place, host.shell.log("peer")
     assert host.engine.holds(folder)
 
-    assert not host.engine.holds(host.shell.folder / "step-1")  # Behind the node's back.
-    assert not host.serve_next()[1]
+    def loads():
+        return host.shell.log("peer").count(", loaded in")
+
+    host.until(lambda _: loads() == 2)  # The node has noticed that load, and undoes the next too.
+    assert not host.engine.holds(host.shell.folder / "step-1")
+    host.until(lambda _: loads() == 3)
+    assert_generates_as(host.engine, folder)
     folder, in_place = host.serve_next()
     assert in_place and host.engine.holds(folder)
 
@@ -127,3 +132,54 @@ def test_a_stock_engine_is_reloaded_and_a_new_config_waits_for_its_restart(host)
     host.start_engine()
     assert_generates_as(host.engine, changed)
     host.serve_next()
+
+
+def stuck_because(host, cause):
+    return host.until(lambda status: status["state"] == "stuck" and cause in status["reason"])
+
+
+@pytest.mark.parametrize("options", [(), PLUG_IN], ids=["stock", "plug-in"])
+def test_a_head_that_comes_apart_waits_for_a_restart(host, options):
+    host.start_engine(*options)
+    served, _ = host.serve_next()
+    head = host.policy.model.lm_head
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())  # The config still ties it.
+    host.shell.on("trainer", "publish", changed := host.policy.step())
+    assert stuck_because(host, "a head of its own")["serving"] == 2
+    assert_generates_as(host.engine, served)
+
+    host.engine.stop()
+    host.until(lambda status: status["serving"] is None)
+    host.start_engine(*options)
+    assert_generates_as(host.engine, changed)
+    assert host.serve_next()[1] == bool(options)
+
+
+def test_an_engine_is_left_alone_while_it_sleeps_and_has_one_node_and_one_tokenizer(host):
+    host.start_engine(*PLUG_IN)
+    for rest, wake in ("/sleep?level=0", "/wake_up"), ("/pause?mode=keep", "/resume"):
+        host.engine.post(rest)
+        host.shell.on("trainer", "publish", folder := host.policy.step())
+        assert stuck_because(host, "asleep")["serving"] is None
+        assert host.engine.get("/is_paused") == {"is_paused": True}
+        host.engine.post(wake)
+        host.shell.on("trainer", "wait", "--fleet", 1, "--timeout", 80)
+        assert_generates_as(host.engine, folder)
+
+    ticket = host.shell.on("trainer", "invite").stdout
+    host.shell.start("second", "join", ticket, "--engine", f"vllm=localhost:{host.engine.port}")
+    assert "switched by peer" in host.shell.on("second", "wait", "--timeout", 5, status=4).stderr
+    host.shell.on("second", "leave")
+
+    host.policy.tokenizer.pad_token = "a"
+    host.shell.on("trainer", "publish", host.policy.step())
+    host.shell.on("peer", "wait", "--version", 4, "--timeout", 30)
+    host.policy.tokenizer.chat_template = "{{ messages }}"
+    host.shell.on("trainer", "publish", host.policy.step())
+    assert stuck_because(host, "another chat template")["serving"] == 4
+
+
+def test_a_load_format_that_cannot_reload_is_found_before_a_pause(host):
+    host.engine.start(host.current, "--dtype", "float32", "--load-format", "dummy")
+    stuck_because(host, "--load-format dummy")
+    assert host.engine.get("/is_paused") == {"is_paused": False}

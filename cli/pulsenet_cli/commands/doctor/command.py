@@ -22,7 +22,8 @@ _ROLE = Setting(
 
 
 @with_settings(
-    *(_ROLE, "ticket", "ticket-file", "key-file", "engine", "engine-key-file"),
+    *(_ROLE, "ticket", "ticket-file", "key-file", "engine"),
+    *("engine-key-file", "engine-admin-key-file"),
     *("data-dir", "weights-dir", "listen", "http", "peer", "max-disk"),
 )
 def doctor(chosen: Chosen, as_json: Json = False) -> None:

@@ -61,7 +61,8 @@ def _permission_faults(exam: Examination) -> Iterator[Finding]:
                     home.check_weights_folder(exam.weights, exam.data)
                 except PulsenetError as error:
                     yield failure(str(error))
-    secrets = (exam.chosen[key].value for key in ("key-file", "ticket-file", "engine-key-file"))
+    keys = "key-file", "ticket-file", "engine-key-file", "engine-admin-key-file"
+    secrets = (exam.chosen[key].value for key in keys)
     for path in filter(None, (exam.data / home.IDENTITY, *secrets)):
         if path.is_file() and _is_open_to_all(path):
             remedy = f"Run: chmod o-rwx {shlex.quote(str(path))}"

@@ -39,10 +39,10 @@ def check_engine(exam: Examination) -> Iterator[Finding]:
     else:
         from pulsenet_daemon.engines import group
 
-        key_file = exam.chosen["engine-key-file"].value
-        key = read_engine_key(key_file) if key_file else None
+        names = "engine-key-file", "engine-admin-key-file"
+        key, admin_key = (read_engine_key(exam.chosen[name].value) for name in names)
         chosen = exam.chosen["engine"].value
-        faults = {f"{kind}={url}": group.examine(kind, url, key) for kind, url in chosen}
+        faults = {f"{kind}={url}": group.examine(kind, url, key, admin_key) for kind, url in chosen}
     for name, fault in faults.items():
         yield failure(fault) if fault else Finding("ok", f"{name} shows no fault.")
     if not faults:
