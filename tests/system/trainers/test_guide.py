@@ -42,6 +42,7 @@ def test_a_trl_script_with_its_own_node_leaves_its_last_step_on_a_peer(shell, mo
     trainer.train = train_and_join_late
     run_example("TRL and the transformers Trainer", trainer=trainer)
     assert not (shell.folder / "own/node.sock").exists()
+    assert not (shell.folder / "ticket.txt").stat().st_mode & 0o007
     loaded = AutoModelForCausalLM.from_pretrained(shell.folder / "late/weights/current")
     assert bits(loaded) == bits(trainer.model, torch.bfloat16)
 
