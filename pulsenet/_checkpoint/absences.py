@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from pulsenet._checkpoint.roles import is_adapter
+from pulsenet._checkpoint.roles import CONFIG, is_adapter, settings_in
 from pulsenet._format.layout import File, Layout
 from pulsenet._format.safetensors import Tensor
 
@@ -51,6 +51,11 @@ class Architecture(NamedTuple):
                 "quantization_config" in inner,
             )
         return cls()
+
+    @classmethod
+    def read(cls, text: Callable[[str], bytes]) -> "Architecture":
+        """That of a checkpoint whose files `text` reads."""
+        return cls.of(settings_in(text(CONFIG)))
 
     def is_draft(self, name: str) -> bool:
         """Whether a tensor is of a multi-token head, which some models number as further layers."""

@@ -77,14 +77,18 @@ def choose(folder: Path, include: Sequence[str] = (), *, whole: bool, pickled: b
         else:
             left_out.append(name + "/" * entry.is_dir())
         shards.check_count(folder, len(found))
+
+    def leave_out(name: str) -> None:
+        del found[name]
+        left_out.append(name)
+
     for name in [*filter(is_pickled, found), *filter(_is_consolidated, found)]:
         stem = pickles.converted_stem(name) if is_pickled(name) else "model"
         is_needless = any(each.startswith(stem) and each.endswith(SUFFIX) for each in found)
         if is_needless or (is_pickled(name) and not pickled):
-            left_out.append(found.pop(name).relative_to(folder).as_posix())
-    left_out += (
-        found.pop(name).relative_to(folder).as_posix() for name in shards.stale_indexes(found)
-    )
+            leave_out(name)
+    for name in shards.stale_indexes(found):
+        leave_out(name)
     matched = [path for glob in check_include(include) for path in folder.glob(glob)]
     for path in *remote_code(folder), *_files_among(matched):
         if not is_pickled(name := path.relative_to(folder).as_posix()):
@@ -95,7 +99,7 @@ def choose(folder: Path, include: Sequence[str] = (), *, whole: bool, pickled: b
         and folder / _MISTRAL not in matched
         and not any(map(_is_consolidated, found))
     ):
-        left_out.append(found.pop(_MISTRAL).name)
+        leave_out(_MISTRAL)
     rest = (name for name in left_out if name not in found and folder / name not in matched)
     return Selection(dict(sorted(found.items())), sorted({*rest, *filter(is_pickled, left_out)}))
 

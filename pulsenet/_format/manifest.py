@@ -25,6 +25,10 @@ class Manifest:
     def hash_of(self, segment: Segment) -> bytes:
         return nth_hash(self.hashes, segment.number)
 
+    def hashes_in(self, files: Collection[str]) -> tuple[tuple[str, bytes], ...]:
+        """The hash of each segment of these files, with its file's name."""
+        return tuple((s.file, self.hash_of(s)) for s in self.layout.segments if s.file in files)
+
     def are_alike(self, tensors: Collection[str], files: Collection[str]) -> bool:
         """Whether the named tensors in these files all have the same bytes."""
         hashes = dict.fromkeys(tensors, b"")

@@ -57,11 +57,11 @@ class Link:
         """Wait, for a bounded time, until nobody is between the first file and the last."""
         shards = [linked.path / file.name for file in linked.manifest.layout.files if file.header]
         has_new_files = _all_but_weights(linked) != _all_but_weights(new)
+        if len(shards) < 2 and not has_new_files:
+            return
         longest_lull = _BUILDING_SECONDS if has_new_files else _QUIET_SECONDS
         opened, quiet, unmoved = list[bool](), 0.0, 0.0
-        for turn in range(
-            int(_LONGEST_SECONDS / _POLL_SECONDS) if shards[1:] or has_new_files else 0
-        ):
+        for turn in range(int(_LONGEST_SECONDS / _POLL_SECONDS)):
             before, opened = opened, [*map(open_files.is_open, shards)]
             is_used = _forget_use(self._path)
             quiet = 0 if is_used or opened != before else quiet + _POLL_SECONDS
@@ -78,10 +78,9 @@ class Link:
         return None
 
 
-def _all_but_weights(folder: Folder) -> list[tuple[str, bytes]]:
+def _all_but_weights(folder: Folder) -> tuple[tuple[str, bytes], ...]:
     manifest = folder.manifest
-    others = {file.name for file in manifest.layout.files if not file.header}
-    return [(s.file, manifest.hash_of(s)) for s in manifest.layout.segments if s.file in others]
+    return manifest.hashes_in({file.name for file in manifest.layout.files if not file.header})
 
 
 def _forget_use(link: Path) -> bool:

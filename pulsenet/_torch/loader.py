@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 
 from pulsenet._checkpoint.absences import Architecture, is_core
 from pulsenet._checkpoint.folder import Folder
-from pulsenet._checkpoint.roles import CONFIG, is_main_shard, settings_in
+from pulsenet._checkpoint.roles import CONFIG, is_main_shard
 from pulsenet._format.safetensors import Tensor
 from pulsenet._torch import settings
 from pulsenet._torch.conversions import Cut, Saved, saved_form
@@ -75,7 +75,7 @@ def _fit(model: Any, tensors: Tensors, folder: Folder) -> Fit:
     for name in wanted.keys() - found.keys():
         if _is_left_alone(name, model, twin):
             del wanted[name]
-    architecture = Architecture.of(settings_in(folder.text(CONFIG)))
+    architecture = Architecture.read(folder.text)
     for name in spare:
         is_ignored = twin or architecture.is_optional(name) or _matches(name, model, "unexpected")
         if ".lora_" in name or not is_ignored:

@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pulsenet._checkpoint.roles import CONFIG, GENERATION, supplement
+from pulsenet._checkpoint.roles import ADAPTER_CONFIG, CONFIG, GENERATION, supplement
 from pulsenet._torch import origin
 from pulsenet._torch import tokenizer as tokenizers
 from pulsenet._torch.names import DTYPE_NAMES
@@ -44,7 +44,7 @@ def metadata_files(
     folder = None if model is None else origin.folder_of(model)
     files = {} if model is None else origin.files_of(model, include)
     if weights.adapter_config:
-        files["adapter_config.json"] = weights.adapter_config
+        files[ADAPTER_CONFIG] = weights.adapter_config
     if model is not None:
         files |= _config(weights, folder)
         files[CONFIG] = corrected_config(files[CONFIG], cast or DTYPE_NAMES[model.dtype])

@@ -101,7 +101,7 @@ class Outbox:
     ) -> None:
         self._file_name = ADAPTER_FILE if weights.adapter_config else MODEL_FILE
         owner = self if weights.module is None else weights.module
-        if tokenizer is None and self._described() is (owner):
+        if tokenizer is None and self._described() is owner:
             tokenizer = self._tokenizer  # Peers would otherwise go back to the folder's.
         if (outline := (metadata.outline(weights, tokenizer), include)) != self._outline:
             files = metadata.metadata_files(weights, tokenizer, cast, include)

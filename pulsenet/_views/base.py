@@ -26,7 +26,7 @@ class Base:
     def __init__(self, descriptors: Mapping[str, int]) -> None:
         self.source = Source(descriptors)
         self._files = {name: each for name, each in descriptors.items() if not is_pickled(name)}
-        self.model = Architecture.of(roles.settings_in(self.source.text(roles.CONFIG)))
+        self.model = Architecture.read(self.source.text)
         self.fp32 = fp32.in_checkpoint(self.source.layout)
 
     def files_for(self, names: Collection[str]) -> dict[str, int]:
@@ -35,13 +35,13 @@ class Base:
 
     def tensors_for(self, checkpoint: Source) -> tuple[tuple[File, Tensor], ...]:
         """The tensors that the trainer never loaded, if its checkpoint is of the same model."""
-        model = Architecture.of(roles.settings_in(checkpoint.text(roles.CONFIG)))
+        model = Architecture.read(checkpoint.text)
         is_same = (model.kind, model.layers) == (self.model.kind, self.model.layers)
         return never_loaded(self.source.layout, checkpoint.layout, model) if is_same else ()
 
     def check_complete(self, checkpoint: Source) -> None:
         """Raise if a checkpoint has the base's architecture, and not the tensors that it needs."""
-        model = Architecture.of(roles.settings_in(checkpoint.text(roles.CONFIG)))
+        model = Architecture.read(checkpoint.text)
         if not model.kind or model != self.model:
             return
         layouts = self.source.layout, checkpoint.layout

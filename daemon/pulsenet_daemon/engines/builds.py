@@ -73,8 +73,8 @@ def _hashes(source: Source, tensor: Tensor) -> list[bytes]:
 
 def _tokenization_in(folder: Folder) -> Tokenization:
     """Cached, since a vocabulary takes longer to parse than a small step takes in all."""
-    names, manifest = set(filter(is_relevant, folder.files)), folder.manifest
-    key = tuple((s.file, manifest.hash_of(s)) for s in manifest.layout.segments if s.file in names)
+    names = set(filter(is_relevant, folder.files))
+    key = folder.manifest.hashes_in(names)
     if not (found := _last_read.get(key)):
         found = tokenization_of({name: folder.text(name) for name in names})
         _last_read.clear()

@@ -63,10 +63,8 @@ class Sglang(HttpEngine):
                 "each version too. Start it without --speculative-draft-model-path."
             )
         await self._check_storage()
-        run, seconds = (
-            str(server.startup_time or ""),
-            (server.startup_time or {}).get("tokenizer_e2e"),
-        )
+        run = str(server.startup_time or "")
+        seconds = (server.startup_time or {}).get("tokenizer_e2e")
         self._first_seen = {run: self._first_seen.get(run, time.time())}
         began = self._first_seen[run] - seconds if isinstance(seconds, float) else None
         return Start(server.model_path, run, began, {"model_type": info.model_type})

@@ -25,9 +25,7 @@ class Tokenization(Message, frozen=True):
     aspects: dict[str, str] = msgspec.field(default_factory=dict)  # Hashed. Some may be unknown.
     added: dict[str, int] | None = None  # The ids of the tokens beside the vocabulary.
     pad: str | None = None
-    stops: dict[str, frozenset[int]] = msgspec.field(
-        default_factory=dict
-    )  # As the configs have it.
+    stops: dict[str, frozenset[int]] = msgspec.field(default_factory=dict)  # From the configs.
     eos: int | None = None  # The tokenizer's, at which an engine stops too.
 
 

@@ -10,7 +10,6 @@ import msgspec
 import trio
 
 from pulsenet._checkpoint.absences import Architecture
-from pulsenet._checkpoint.roles import CONFIG, settings_in
 from pulsenet._errors import PulsenetError
 from pulsenet._patch.delta import NotSparseError
 from pulsenet._wording import listed
@@ -148,8 +147,8 @@ class Vllm(HttpEngine):
 
     async def _can_skip(self, untaken: frozenset[str], new: Version) -> bool:
         """Whether no answer depends on these. If one may, the engine's own loader must decide."""
-        config = settings_in(await trio.to_thread.run_sync(new.folder.text, CONFIG))
-        can_skip = all(map(Architecture.of(config).is_draft, untaken))
+        model = await trio.to_thread.run_sync(Architecture.read, new.folder.text)
+        can_skip = all(map(model.is_draft, untaken))
         log.log(
             logging.INFO if can_skip else logging.WARNING,
             "Version %d changes %s, which no rank of %s takes. %s",

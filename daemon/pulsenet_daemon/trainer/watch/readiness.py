@@ -112,9 +112,8 @@ def patience(
     is_partly_old = any(_spans(sighting, time) for time in others)
     if sighting.is_sealed:
         return Patience(SUSPECT_SECONDS if is_partly_old else 0)
-    if (
-        sighting.is_vouched and not is_partly_old
-    ):  # A copy may bring the marker first, with its time.
+    # A copy may bring the marker first, with its time.
+    if sighting.is_vouched and not is_partly_old:
         return Patience(QUIET_SECONDS)
     earlier = (each for each in seen if each.order < sighting.order and each.weights)
     before = max(earlier, key=lambda each: each.order, default=taken)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pulsenet._checkpoint.absences import Architecture, missing
 from pulsenet._checkpoint.pickles import INDEX, converted
-from pulsenet._checkpoint.roles import CONFIG, is_metadata_file, is_weights, series_of, settings_in
+from pulsenet._checkpoint.roles import is_metadata_file, is_weights, series_of
 from pulsenet._checkpoint.selection import choose, select, way_to_weights
 from pulsenet._checkpoint.source import open_all
 from pulsenet._errors import PulsenetError, UsageError
@@ -147,7 +147,7 @@ def _stamps(folder: Path, names: list[str]) -> Iterator[tuple[str, Stamp]]:
 
 def _check_has_all(view: SourceView, earlier: Iterable[Layout | None]) -> None:
     """Raise if tensors are missing. Another rank may be late with them, by any length of time."""
-    model = Architecture.of(settings_in(view.text(CONFIG)))
+    model = Architecture.read(view.text)
     for layout in filter(None, earlier):
         if names := missing(layout, view.saved, model):
             raise PulsenetError(
