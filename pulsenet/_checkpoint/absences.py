@@ -90,12 +90,13 @@ def never_loaded(base: Layout, own: Layout, model: Architecture) -> tuple[tuple[
     return tuple(each for each in absent if model.is_draft(each[1].name) or is_apart(each[1].name))
 
 
+@lru_cache(maxsize=2)  # A watched checkpoint is compared with the last and with the base.
 def missing(
     before: Layout, own: Layout, model: Architecture, counts: Callable[[str], bool] = bool
-) -> list[str]:
+) -> tuple[str, ...]:
     """The tensors of an earlier checkpoint that this one lacks, unless it has only renamed them."""
     if len({is_adapter([file.name for file in each.files]) for each in (before, own)}) > 1:
-        return []
+        return ()
     old, new = (
         {
             tensor.name: tensor.weights
@@ -108,9 +109,9 @@ def missing(
         # Of two tied tensors, a saver may keep either.
         new = {name: size for name, size in old.items() if "embed_tokens" in name} | new
     if sum(new.values()) < _LEAST_SHARE * sum(old.values()):
-        return [name for name in old if new.get(name, 0) < old[name]]
+        return tuple(name for name in old if new.get(name, 0) < old[name])
     gone = {name: old[name] for name in old.keys() - new.keys()}
-    return [*gone] if sum(gone.values()) > sum(new[n] for n in new.keys() - old.keys()) else []
+    return (*gone,) if sum(gone.values()) > sum(new[n] for n in new.keys() - old.keys()) else ()
 
 
 def is_core(name: str) -> bool:
@@ -118,6 +119,7 @@ def is_core(name: str) -> bool:
     return bool(_CORE.match(name))
 
 
+@lru_cache(maxsize=1)
 def wrapper_prefix(base: Layout, own: Layout, model: Architecture) -> str | None:
     """What a wrapper has put before the base's names. A loader knows only its class's prefix."""
     names = {tensor.name for tensor in base.tensors}

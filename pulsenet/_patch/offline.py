@@ -67,7 +67,7 @@ def apply(
     output.check_vacant(new)
     patch = _read_patch(patch_file)
     with ExitStack() as stack:
-        for globs in dict.fromkeys([tuple(include), released_base(old)]):
+        for globs in _selections(old, tuple(include)):
             before, _ = stack.enter_context(_open(old, globs))
             base = manifest_of(before.layout, before.read_hashed, watch("Hashing the base"))
             if base.state in (patch.base, patch.target):
@@ -84,6 +84,13 @@ def apply(
             before.check_unchanged()  # The likeliest cause, since both inputs were just hashed.
             raise
     return Applied(replay.state.hex(), time.perf_counter() - began)
+
+
+def _selections(old: Path, include: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The globs that the base may have been hashed with. The second takes a walk of its folder."""
+    yield include
+    if (released := released_base(old)) != include:
+        yield released
 
 
 @contextmanager
