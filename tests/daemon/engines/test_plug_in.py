@@ -13,12 +13,12 @@ from safetensors.torch import load
 import pulsenet.vllm
 from checkpoints import Run, flip_byte, write_safetensors
 from daemon.engines.mocks import MockVllm, weights_in
+from inline_pool import InlinePool
 from pulsenet._format import control
 from pulsenet._torch.flat import bits
 from pulsenet._torch.patcher import Patcher
 from system.node.cluster import ask, wait
 from system.node.scenes import SHARD, copy_of
-from system.simulation.determinism import InlinePool
 
 SIZES = 60_000, 40_000, 2_200_002  # The last has two segments.
 

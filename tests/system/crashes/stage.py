@@ -13,12 +13,12 @@ import trio
 from trio.testing import MockClock
 
 from checkpoints import Run, files_of
+from inline_pool import InlinePool
 from pulsenet._format import control
 from system.crashes.disk import Disk, read_image, write_image
 from system.crashes.watching import watching
 from system.crashes.witness import Past, Witness
 from system.node.cluster import Cluster, ask, invite, timeless
-from system.simulation.determinism import InlinePool
 
 REST = 2
 PATIENCE = 45  # Seconds on the mock clock: more than a node's longest pause between tries.

@@ -1,8 +1,7 @@
-"""Make all that a node can observe depend on a seed alone: chance, clocks and threads."""
+"""Make all that a node can observe depend on a seed alone: chance and clocks."""
 
 import gc
 import random
-from concurrent.futures import Future
 from contextlib import contextmanager
 from unittest import mock
 
@@ -20,16 +19,6 @@ class Clock:
 
     def wall(self):
         return self.steady.current_time() + self.offset
-
-
-class InlinePool:
-    def submit(self, work, *arguments):
-        future = Future()
-        try:
-            future.set_result(work(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-        return future
 
 
 @contextmanager
@@ -52,7 +41,6 @@ def determined(seed):
         timeless(),
         _uncollected(),
         mock.patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
-        mock.patch("pulsenet._os.pool._pool", InlinePool()),
         mock.patch("pulsenet._os.lease.holders", lambda folder: ["a reader"]),  # Not its pid.
         mock.patch("secrets.token_bytes", random.Random(f"secrets {seed}").randbytes),
         mock.patch("time.monotonic", clock.steady.current_time),

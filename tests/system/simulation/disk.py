@@ -1,4 +1,4 @@
-"""The real file system, made repeatable, with folders that can fill up and jobs that can lag."""
+"""The real file system, made repeatable, with folders that can fill up."""
 
 # pathlib is patched here, and is too slow for checks that run after every job.
 # ruff: noqa: PTH115, PTH116, PTH123, PTH208
@@ -11,18 +11,15 @@ from pathlib import Path
 from stat import S_ISDIR
 from unittest import mock
 
-import trio
-
 
 class Disk:
     def __init__(self, chance):
+        self._kind = chance.choice(["ext4", "ext4", "tmpfs", "overlay"])  # As the nodes are told.
         self.touches = Counter()  # By file. They stand in for its change time.
         self.writes_left = {}  # By folder, for those that are filling up.
-        self.longest_lag, self._chance = 0, chance
 
     @contextmanager
-    def mounted(self, after_job):
-        """A node changes its folders only in jobs for threads, so `after_job` sees each state."""
+    def mounted(self):
         pwrite, write_bytes = os.pwrite, Path.write_bytes
 
         def repeatable_stat(path, **options):
@@ -40,19 +37,12 @@ class Disk:
             self._spend(path)
             return write_bytes(path, data)
 
-        async def run_job(work, *arguments, limiter=None):
-            await trio.sleep(self.longest_lag and self._chance.uniform(0, self.longest_lag))
-            try:
-                return work(*arguments)
-            finally:
-                after_job()
-
         with (
             mock.patch.object(Path, "stat", repeatable_stat),
             mock.patch.object(Path, "iterdir", sorted_iterdir),
             mock.patch.object(Path, "write_bytes", limited_write_bytes),
             mock.patch.object(os, "pwrite", limited_pwrite),
-            mock.patch.object(trio.to_thread, "run_sync", run_job),
+            mock.patch("pulsenet._os.open_files._file_system", lambda device: self._kind),
         ):
             yield
 

@@ -160,9 +160,9 @@ async def limit_disk(world, promises):
 
 
 async def slow_disk(world, promises):
-    world.disk.longest_lag = 0.1
+    world.threads.longest_lag = 0.1
     await world.a_while()
-    world.disk.longest_lag = 0
+    world.threads.longest_lag = 0
 
 
 async def lie(world, promises, protocol, twist):

@@ -21,7 +21,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schedules", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--verbose", action="store_true", help="show events, logs and digests")
     options = parser.parse_args()
 
@@ -29,7 +29,7 @@ def main():
     began, events, failed = time.perf_counter(), Counter(), []
     with ExitStack() as stack:
         each = map
-        if options.jobs > 1:
+        if options.jobs > 1 and not options.verbose:  # Two stories would be mixed.
             pool = ProcessPoolExecutor(options.jobs)
             stack.callback(pool.shutdown, cancel_futures=True)
             each = pool.map

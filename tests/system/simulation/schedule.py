@@ -17,6 +17,7 @@ from system.simulation.world import World
 
 FEWEST_EVENTS, MOST_EVENTS = 10, 16
 GAPS_SECONDS = 0, 0.01, 0.1, 0.5
+IN_MEMORY = "/dev/shm"
 
 
 class Outcome(NamedTuple):
@@ -29,7 +30,7 @@ class Outcome(NamedTuple):
 def simulate(seed, verbose=False):
     _codec.warm()
     events = Counter()
-    with tempfile.TemporaryDirectory() as name, determined(seed) as clock:
+    with tempfile.TemporaryDirectory(dir=IN_MEMORY) as name, determined(seed) as clock:
         folder = Path(name).resolve()
         trace = Trace(folder, clock, verbose)
         with trace.reading_logs():
@@ -41,7 +42,7 @@ async def _run(folder, chance, clock, trace, events):
     world = World(folder, None, chance, clock, trace)
     promises = Promises(world)
     try:
-        with trace.scope, world.disk.mounted(promises.after_job):
+        with trace.scope, world.disk.mounted(), world.threads.running(promises.after_job):
             async with trio.open_nursery() as world.nursery:
                 world.nursery.start_soon(promises.watch)
                 await _play(world, promises, events)

@@ -11,6 +11,7 @@ from pulsenet_daemon.tasks import Changes
 from system.node.cluster import Cluster
 from system.simulation.disk import Disk, contents
 from system.simulation.host import Host
+from system.simulation.threads import Threads
 
 TENSOR_SIZES = 4000, 2000, 500
 
@@ -19,6 +20,7 @@ class World(Cluster):
     def __init__(self, folder, nursery, chance, clock, trace):
         super().__init__(folder, nursery)
         self.chance, self.clock, self.trace, self.disk = chance, clock, trace, Disk(chance)
+        self.threads = Threads(chance.getrandbits(32))
         self.run = Run(folder / "run", TENSOR_SIZES, seed=chance.getrandbits(32))
         self.offered = {}  # Checkpoints by step. A publish that fails may still have signed one.
         self.files_on_offer = 0  # Opened by the schedule, for publishes that wait their turn.
