@@ -1,16 +1,18 @@
 """`diff` and `apply`: the patches that nodes exchange, as files, with no node."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pulsenet._checkpoint import output
 from pulsenet._checkpoint.pickles import is_pickled, open_converted
+from pulsenet._checkpoint.roles import is_weights
 from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import Source, manifest_of
 from pulsenet._errors import BadDataError, PulsenetError
+from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import MAGIC, Patch
 from pulsenet._os import files
 from pulsenet._os.blobfile import BlobFile
@@ -40,7 +42,8 @@ def diff(old: Path, new: Path, patch: Path, watch: Watch, include: Sequence[str]
     began = time.perf_counter()
     if patch.exists() and not _looks_like_patch(patch):
         raise PulsenetError(f"{patch} exists and is not a patch. Name another file.")
-    with _open(old, include) as (before, _), _open(new, include) as (after, left_out):
+    old_files, (new_files, left_out) = select(old, include).files, select(new, include)
+    with _open(old, old_files) as before, _open(new, new_files) as after:
         base = manifest_of(before.layout, before.read_hashed, watch("Hashing the base"))
         patch.parent.mkdir(parents=True, exist_ok=True)
         with files.temporary(patch.parent) as unfinished:
@@ -67,13 +70,7 @@ def apply(
     output.check_vacant(new)
     patch = _read_patch(patch_file)
     with ExitStack() as stack:
-        for globs in _selections(old, tuple(include)):
-            before, _ = stack.enter_context(_open(old, globs))
-            base = manifest_of(before.layout, before.read_hashed, watch("Hashing the base"))
-            if base.state in (patch.base, patch.target):
-                break
-        if base.state != patch.base:
-            raise PulsenetError(_wrong_base(old, base.state, patch))
+        before, base = _find_base(stack, old, include, patch, watch)
         replay = Replay(base, before.read, [patch])
         as_file = old.is_file() and len(replay.layout.files) == 1
         try:
@@ -86,16 +83,31 @@ def apply(
     return Applied(replay.state.hex(), time.perf_counter() - began)
 
 
-def _selections(old: Path, include: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """The globs that the base may have been hashed with. The second takes a walk of its folder."""
-    yield include
-    if (released := released_base(old)) != include:
-        yield released
+def _find_base(
+    stack: ExitStack, old: Path, include: Sequence[str], patch: Patch, watch: Watch
+) -> tuple[Source, Manifest]:
+    """The files that the patch starts from: those chosen today, or else those that 0.1.0 chose."""
+
+    def hashed(paths: Mapping[str, Path]) -> tuple[Source, Manifest]:
+        source = stack.enter_context(_open(old, paths))
+        base = manifest_of(source.layout, source.read_hashed, watch("Hashing the base"))
+        if base.state != patch.base:
+            raise PulsenetError(_wrong_base(old, base.state, patch))
+        return source, base
+
+    chosen: dict[str, Path] = {}
+    try:
+        return hashed(chosen := select(old, include).files)
+    except PulsenetError:
+        released = released_base(old)
+        if any(map(is_weights, released)) and released != chosen:
+            with suppress(PulsenetError):
+                return hashed(released)
+        raise
 
 
 @contextmanager
-def _open(path: Path, include: Sequence[str]) -> Iterator[tuple[Source, list[str]]]:
-    paths, left_out = select(path, include)
+def _open(path: Path, paths: Mapping[str, Path]) -> Iterator[Source]:
     # A lone file's name is no part of its state, so that a renamed copy is still the right base.
     lone = "pytorch_model.bin" if is_pickled(path.name) else "model.safetensors"
     with open_converted({lone: path} if path.is_file() else paths) as descriptors:
@@ -104,7 +116,7 @@ def _open(path: Path, include: Sequence[str]) -> Iterator[tuple[Source, list[str
         except BadDataError as error:
             message = str(error).removeprefix("model.safetensors " if path.is_file() else "")
             raise PulsenetError(f"{path}{' ' if path.is_file() else ': '}{message}") from error
-        yield source, left_out
+        yield source
 
 
 def _looks_like_patch(path: Path) -> bool:

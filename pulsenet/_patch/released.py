@@ -1,29 +1,49 @@
-"""The base of a patch file from 0.1.0, whose hash also covers text files that no loader reads."""
+"""The base of a patch file from 0.1.0, whose hash also covers text files that no loader reads.
+
+These rules are frozen copies. They must not follow the ones by which files are chosen today.
+"""
 
 import re
-from glob import escape
+from collections.abc import Iterator
 from pathlib import Path
 
-from pulsenet._checkpoint.selection import TRAINING_FILE, TRAINING_FOLDER, choose
+from pulsenet._checkpoint.pickles import converted_stem, is_pickled
+from pulsenet._format.safetensors import SUFFIX
 
 _TAKEN = re.compile(
-    r"(?!\.).*\.(safetensors|json|jinja2?|txt|model(\.v\d+\w*)?|tiktoken|spm|bpe|vocab|codes|py|md)"
+    r".*\.(safetensors|json|jinja2?|txt|model(\.v\d+\w*)?|tiktoken|spm|bpe|vocab|codes|py|md)"
     r"|licen[cs]e|notice"
 )
-_SHUNNED = re.compile(
-    rf"zero_to_fp32\.py|(?!.*\.py$)({TRAINING_FILE.pattern}|(.*[._-])?logs?([._-].*)?\.(txt|json|md))"
+_SHUNNED_FILE = re.compile(
+    r"zero_to_fp32\.py|(?!.*\.py$)("
+    r"(optim|(.*[._-])?(optimizer|optim_states?)|scheduler(?!_config)|scaler|rng_state"
+    r"|random_states|trainer_state|training_args|\w+_results|stdout|stderr|nohup)([._-].*)?"
+    r"|(.*[._-])?logs?([._-].*)?\.(txt|json|md))"
     r"|.*(secret|credential|password|ticket|service.account|api.?key|token\.).*(txt|json|md)"
+)
+_SHUNNED_FOLDER = re.compile(
+    r"(.*[-_])?((checkpoint|ckpt)s?\d*|(step|epoch|iter)[-_]?\d+)([-_].*)?|optim(izer)?([-_].*)?"
+    r"|snapshots|runs|logs?|wandb|tensorboard|mlruns|completions|original|onnx|openvino|coreml"
+    r"|__pycache__|lost\+found"
 )
 
 
-def released_base(path: Path) -> tuple[str, ...]:
-    """The globs that add those files to what is chosen today."""
-    chosen = choose(path, whole=False, pickled=False).files if path.is_dir() else {}
-    names = (each.relative_to(path).as_posix() for each in path.rglob("*") if each.is_file())
-    return tuple(escape(name) for name in names if name not in chosen and _was_taken(name))
+def released_base(folder: Path) -> dict[str, Path]:
+    """The files that 0.1.0 took of a folder, by their names in the version."""
+    found = {path.relative_to(folder).as_posix(): path for path in _walk(folder)}
+
+    def is_needless(name: str) -> bool:
+        stem = converted_stem(name)
+        return any(each.startswith(stem) and each.endswith(SUFFIX) for each in found)
+
+    return {name: found[name] for name in found if not (is_pickled(name) and is_needless(name))}
 
 
-def _was_taken(name: str) -> bool:
-    *folders, last = name.lower().split("/")
-    is_hidden = any(each.startswith(".") or TRAINING_FOLDER.fullmatch(each) for each in folders)
-    return bool(_TAKEN.fullmatch(last)) and not (is_hidden or _SHUNNED.fullmatch(last))
+def _walk(folder: Path) -> Iterator[Path]:
+    for entry in sorted(folder.glob("[!.]*")):
+        name = entry.name.lower()
+        is_taken = _TAKEN.fullmatch(name) and not _SHUNNED_FILE.fullmatch(name)
+        if entry.is_dir() and not (entry.is_symlink() or _SHUNNED_FOLDER.fullmatch(name)):
+            yield from _walk(entry)
+        elif entry.is_file() and (is_taken or is_pickled(entry.name)):
+            yield entry

@@ -7,11 +7,13 @@ import pytest
 
 from checkpoints import Run, files_of, flip_byte, write_safetensors
 from pulsenet._checkpoint import output
+from pulsenet._checkpoint.source import Source, manifest_of, open_all
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.dtypes import BITS
 from pulsenet._format.layout import File, layout_of
 from pulsenet._os.pool import unwatched
 from pulsenet._patch import offline
+from pulsenet._patch.diff import write_patch
 
 FRAMING = 1000  # More than a patch needs for its index, and far less than any tensor here.
 
@@ -237,3 +239,29 @@ def test_an_output_ends_at_the_first_segment_that_cannot_be_made(tmp_path):
     with pytest.raises(BadDataError):
         output.write_checkpoint(tmp_path / "out", layout, b"", make, unwatched)
     assert len(tried) < 20
+
+
+@pytest.mark.parametrize(
+    ("taken", "passed_over"),
+    [
+        ("train_config.json eval.txt dataset_info.json samples/a.md", "trainer_state.json"),
+        ("rollouts.json rollout-3.txt replay_buffer.json", "logs/a.txt train_log.txt .a.json"),
+        ("notes.md", "vocab_log.txt LICENSE-MODEL a.tokenizer"),  # Today the last two are taken.
+    ],
+)
+def test_a_patch_from_the_first_release_finds_the_files_that_it_was_made_from(
+    tmp_path, taken, passed_over
+):
+    old, new, patch = tmp_path / "old", tmp_path / "new", tmp_path / "patch"
+    names = ["model.safetensors", *taken.split()]
+    for folder, weights in (old, A), (new, B):
+        for path in (folder / name for name in names + passed_over.split()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_safetensors(path, {"a": weights})
+    with open_all({n: old / n for n in names}) as a, open_all({n: new / n for n in names}) as b:
+        before = Source(a)
+        base = manifest_of(before.layout, before.read_hashed, unwatched)
+        write_patch(base, before.read, Source(b), patch, unwatched)
+
+    apply(old, patch, tmp_path / "out")
+    assert files_of(tmp_path / "out") == {name: (new / name).read_bytes() for name in names}
