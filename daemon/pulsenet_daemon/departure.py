@@ -11,11 +11,12 @@ from pulsenet._store.chain import Chain
 from pulsenet._store.copies import Copies
 from pulsenet._store.home import Identity
 from pulsenet._store.link import SGLANG
+from pulsenet._store.place import PLACE
 from pulsenet_daemon.engines import origin
 from pulsenet_daemon.trainer import keyfile
 
 _FOLDERS = *(f"store/{name}" for name in store.FOLDERS), "revocations", origin.FOLDER
-_FILES = "position", "contacts", "invited", SOCKET
+_FILES = "position", "contacts", "invited", PLACE, SOCKET
 
 
 def keep_key(data: Path, identity: Identity) -> Path:

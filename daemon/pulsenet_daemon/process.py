@@ -9,8 +9,9 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
 
 import trio
 
@@ -26,9 +27,10 @@ from pulsenet._os.control_socket import SOCKET
 from pulsenet._store import home
 from pulsenet._views.base import open_base
 from pulsenet_daemon.api import server
+from pulsenet_daemon.clones import Clones, RenewedError
 from pulsenet_daemon.listener import listen
 from pulsenet_daemon.node import TICK_SECONDS, Node
-from pulsenet_daemon.p2p.addresses import check_address, endpoint_of
+from pulsenet_daemon.p2p.addresses import check_address, endpoint_of, own_addresses
 from pulsenet_daemon.p2p.host import open_transport, peer_id_of
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.status.systemd import Notifier
@@ -48,6 +50,21 @@ def run(
     ticket: Ticket | None,
     on_start: Callable[[Status], None],
     on_progress: Callable[[Progress | None], None],
+) -> None:
+    try:
+        _start(settings, ticket, on_start, on_progress, may_renew=True)
+    except RenewedError:  # Only once, since a new id that did not help will not help again.
+        _start(settings, ticket, on_start, on_progress, may_renew=False)
+    log.info("Stopped.")
+    gc.freeze()  # Or most of the time to exit goes on collecting numba's and libp2p's objects.
+
+
+def _start(
+    settings: Settings,
+    ticket: Ticket | None,
+    on_start: Callable[[Status], None],
+    on_progress: Callable[[Progress | None], None],
+    may_renew: bool,
 ) -> None:
     data, weights = settings.data_dir, settings.weights_dir
     check_name(settings.name)
@@ -74,14 +91,16 @@ def run(
         if is_first_start and identity.channel_secret:
             is_old = home.is_unrecovered(data)
             log.info("The key file's channel is taken over." if is_old else "The channel is new.")
+        ip, port = listener.getsockname()[:2]
+        clones = Clones(settings, advertised or own_addresses(ip, port, peer_id=""))
+        identity = clones.own_identity(identity)
         files.allow_many_open_files()
         node = Node(settings, identity, peer_id_of(identity.peer_secret))
         if node.trainer:
             node.trainer.base = base
         local = stack.enter_context(server.listening(data))
-        trio.run(_run, node, listener, advertised, local, page, on_start, on_progress)
-    log.info("Stopped.")
-    gc.freeze()  # Or most of the time to exit goes on collecting numba's and libp2p's objects.
+        watch = partial(clones.watch, node, may_renew)
+        trio.run(_run, node, watch, listener, advertised, local, page, on_start, on_progress)
 
 
 def _check_folders(settings: Settings) -> None:
@@ -94,6 +113,7 @@ def _check_folders(settings: Settings) -> None:
 
 async def _run(
     node: Node,
+    watch_for_clones: Callable[[], Awaitable[None]],
     listener: socket.socket,
     advertised: list[str],
     local: socket.socket,
@@ -131,6 +151,7 @@ async def _run(
         ):
             nursery.start_soon(trio.to_thread.run_sync, warm)
             nursery.start_soon(node.run)
+            nursery.start_soon(watch_for_clones)
             if node.settings.mdns:
                 from pulsenet_daemon.mesh import mdns
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pulsenet._os import files
+from pulsenet._os import files, host_lock
 from pulsenet._os.config_file import configured_data_folder
 from pulsenet._wording import listed
 
@@ -25,6 +25,12 @@ def _default() -> Path:
 
 def absence(data_dir: Path) -> str:
     """The message that no node runs there, with the likeliest next step."""
+    if host := host_lock.other_host(data_dir):
+        return (
+            f"No node of this host is running in {data_dir}. A node on the host {host} has that "
+            "folder, or had it when it died. Run this there, or start a node here with its own "
+            "--data-dir."
+        )
     services = [str(path) for path in SERVICES.glob("*.toml")]
     if services and data_dir == files.given_path(_default()).resolve():
         step = f"For a service, give its file as --config or PULSENET_CONFIG: {listed(services)}"

@@ -5,7 +5,6 @@ import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from pulsenet._errors import BadDataError, PulsenetError, UsageError
@@ -13,7 +12,8 @@ from pulsenet._format import invitation, limits, messages, signing
 from pulsenet._format.control import sendable
 from pulsenet._format.ticket import Address, Ticket
 from pulsenet._format.wire import Contact
-from pulsenet._os import files, lease
+from pulsenet._os import files, host_lock, lease
+from pulsenet._os.host_lock import boot_id as boot_id
 from pulsenet._store.link import CURRENT, linked_copy
 
 IDENTITY, _POSITION, _CONTACTS = "identity", "position", "contacts"
@@ -54,27 +54,38 @@ def default_name() -> str:
 
 def check_free(folder: Path, kind: str) -> None:
     if folder.exists():
-        os.close(_claim(folder, kind))
+        with _claim(folder, kind):
+            _refuse_beside(host_lock.live_host(folder), folder, kind)
 
 
 @contextmanager
 def occupy(folder: Path, kind: str) -> Iterator[None]:
     folder.mkdir(files.FOLDER_MODE, parents=True, exist_ok=True)
-    claim = _claim(folder, kind)
-    try:
+    with _claim(folder, kind), host_lock.holding(folder) as other:
+        _refuse_beside(other, folder, kind)
         yield
-    finally:
-        os.close(claim)
 
 
-def _claim(folder: Path, kind: str) -> int:
+def _refuse_beside(host: str | None, folder: Path, kind: str) -> None:
+    if host is not None:
+        raise PulsenetError(
+            f"A node on the host {host} is already running in {folder}, which the two hosts "
+            f"share. Stop it, or give each host its own --{kind}-dir, best on a local disk."
+        )
+
+
+@contextmanager
+def _claim(folder: Path, kind: str) -> Iterator[None]:
     claim = lease.claim(folder)
     if claim is None:
         raise PulsenetError(
             f"Another node is already running in {folder}. "
             f"Stop it, or give this one its own folder with --{kind}-dir."
         )
-    return claim
+    try:
+        yield
+    finally:
+        os.close(claim)
 
 
 def check_weights_folder(weights: Path, data: Path) -> None:
@@ -186,15 +197,6 @@ def keys_agree(identity: Identity) -> bool:
     invited = invitation.verify_invitation(member.channel, member.invitation)
     owns_channel = secret is None or signing.public_key(secret) == member.channel
     return owns_channel and signing.public_key(member.secret) == invited.key
-
-
-@cache
-def boot_id() -> str:
-    """An id that changes after anything that can lose unsynced writes."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return secrets.token_hex()
 
 
 def read_position(folder: Path) -> Position:

@@ -75,8 +75,8 @@ def leave(
             departure.forget(data)
         if is_purged:
             held = departure.purge(weights)
-            if weights == data / "weights":
-                departure.remove_if_empty(weights)
+    if is_purged and weights == data / "weights":
+        departure.remove_if_empty(weights)
 
     lines = [f"The node in {data} has left its channel."] * is_member
     if key_file:

@@ -25,6 +25,8 @@ _SHARE_SECONDS = 600  # After the last link, so that a dead host's address is fo
 _CLOSEST_TOLD = 4
 _SAVE_SECONDS = 1
 _RETELL_SECONDS = 60  # To a neighbour that has links enough.
+_EVICTION_SECONDS = 5  # Longer than a node takes to dial a lost neighbour again.
+_MOST_EVICTIONS = 5
 
 
 @dataclass(eq=False)
@@ -37,6 +39,7 @@ class AddressEntry:
     met_at: float = -math.inf
     left_at: float = -math.inf
     failures: int = 0  # In a row.
+    evictions: int = 0  # Links in a row that it took from this node, and soon closed.
     error: str | None = None
     revocation: bytes | None = None  # Of the invitation that it last showed.
     backoff: Backoff = field(default_factory=lambda: Backoff(first=0.5, longest=30, jitter=0.5))
@@ -76,6 +79,20 @@ class AddressBook:
     def remembered(self) -> tuple[home.Known, ...]:
         return tuple(home.Known(each.contact, each.reached) for each in self if each.is_remembered)
 
+    @property
+    def contest(self) -> str | None:
+        """The sign that another node has this one's peer id, if there is any.
+
+        A member keeps one link to each id, so two such nodes take turns to evict each other.
+        """
+        since = trio.current_time() - 2 * _EVICTION_SECONDS
+        if any(e.evictions >= _MOST_EVICTIONS and e.met_at > since for e in self._entries.values()):
+            return (
+                "A member keeps closing this node's links, as it does when two nodes run from "
+                "copies of one data folder. Stop the copy, and run `pulsenet leave` on it."
+            )
+        return None
+
     def get(self, peer_id: str) -> AddressEntry | None:
         return self._entries.get(peer_id)
 
@@ -97,6 +114,13 @@ class AddressBook:
         entry.backoff.reset()
         entry.backoff.next_pause()
         self._meetings += 1
+
+    def note_end(self, neighbour: Neighbour) -> None:
+        """Note how a link has ended, before this node drops its own side."""
+        if entry := self.get(neighbour.id):
+            was_brief = trio.current_time() < entry.met_at + _EVICTION_SECONDS
+            was_evicted = was_brief and neighbour.was_dialled and neighbour.is_linked
+            entry.evictions = entry.evictions + 1 if was_evicted else 0
 
     def hear(self, contacts: Iterable[Contact]) -> None:
         for contact in map(_normalized, contacts):

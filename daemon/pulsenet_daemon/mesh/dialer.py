@@ -156,7 +156,7 @@ class Dialer:
         # That some members cannot be dialled is usual.
         if error != entry.error and (self._is_needed(entry) or not any(self._neighbours)):
             log.warning("Cannot link to %s", error)
-        entry.error, entry.failures = error, entry.failures + 1
+        entry.error, entry.failures, entry.evictions = error, entry.failures + 1, 0
         if entry.failures > _MOST_FAILURES and any(self._neighbours) and not entry.is_trainer:
             self._book.forget(entry.id)
 

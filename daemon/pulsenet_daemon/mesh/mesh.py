@@ -48,7 +48,10 @@ class Mesh:
             with self.neighbours.including(neighbour):
                 self.book.note_link(neighbour)
                 self._changes.notify()
-                yield
+                try:
+                    yield
+                finally:
+                    self.book.note_end(neighbour)
         finally:
             self.book.note_link(neighbour)
             self.roster.part_from(neighbour)

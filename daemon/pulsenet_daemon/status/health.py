@@ -65,6 +65,9 @@ class Health:
             last_linked=self.replica.store.chain.head_version,
         )
         state, reason = condition(facts)
+        if not facts.fault:  # A copy of this node is the cause of whatever else is wrong.
+            rivalry = self.trainer.authority.rivalry if self.trainer else None
+            reason = rivalry or self.mesh.book.contest or reason
         return state, reason and sendable(reason)
 
     def unreadiness(self) -> str | None:

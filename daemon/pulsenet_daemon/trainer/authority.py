@@ -14,6 +14,11 @@ from pulsenet_daemon.mesh.mesh import Mesh
 from pulsenet_daemon.settings import Settings
 from pulsenet_daemon.trainer import keyfile, numbers
 
+_RIVALRY = (
+    "Another trainer is running with this key, from the key file or a copy of the data folder. "
+    "Stop one."
+)
+
 
 class Authority:
     def __init__(self, settings: Settings, replica: Replica, mesh: Mesh) -> None:
@@ -38,8 +43,7 @@ class Authority:
 
     @property
     def rivalry(self) -> str | None:
-        has_rival = self._heartbeats.has_rival
-        return "Another trainer is running with this key. Stop one." if has_rival else None
+        return _RIVALRY if self._heartbeats.has_rival else None
 
     @property
     def should_recover(self) -> bool:
