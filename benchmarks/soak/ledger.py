@@ -1,7 +1,6 @@
 """What was published, by SHA-256 of its files, and whether the nodes hand out just that."""
 
 import hashlib
-import os
 import threading
 from collections import Counter
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from nodes import Host
 from pulsenet import NoNodeError, PulsenetError, WaitTimeoutError
 from pulsenet._client.versions import Held, hold
 from pulsenet._client.waits import Deadline
+from pulsenet._os.lease import release
 
 _PAUSE_SECONDS = 0.05
 
@@ -61,7 +61,7 @@ class Reader:
                         self._check(held, "changed while it was held")
                     self.damaged.clear()
                 lease.close()
-                lease.callback(os.close, (held := newer).lease)
+                lease.callback(release, (held := newer).lease)
 
     def _hold(self) -> Held | None:
         try:

@@ -1,6 +1,5 @@
 """Read a version's folder under a lease, checking every byte."""
 
-import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,7 @@ from pulsenet._errors import BadDataError, PulsenetError, UsageError
 from pulsenet._format import control
 from pulsenet._format.manifest import decode_manifest
 from pulsenet._format.record import Record, check_version
-from pulsenet._os import lease
+from pulsenet._os import forks, lease
 
 _TRIES = 3
 
@@ -23,7 +22,7 @@ _TRIES = 3
 class Held(NamedTuple):
     record: Record
     folder: Folder
-    lease: int  # The folder stays as it is until this descriptor is closed.
+    lease: int  # The folder stays as it is until this goes to `lease.release`.
 
 
 def hold(
@@ -39,10 +38,10 @@ def hold(
     def ask(connection: socket.socket) -> Held | str:
         request = control.Locate(version, deadline.left, patient, damaged)
         located = client.ask(connection, request, control.Located, deadline.silence)
-        descriptor = lease.hold(Path(located.path))
+        folder = Folder(Path(located.path), decode_manifest(located.manifest))
+        descriptor = forks.withhold(lambda: lease.hold(folder.path))
         if descriptor is None:
             return located.path
-        folder = Folder(Path(located.path), decode_manifest(located.manifest))
         return Held(located.record, folder, descriptor)
 
     for _ in range(_TRIES):
@@ -73,7 +72,7 @@ def read_version(
         except BadDataError:
             damaged = str(held.folder.path)
         finally:
-            os.close(held.lease)
+            lease.release(held.lease)
     raise PulsenetError(f"{damaged} is damaged again after each repair. Check the disk and memory.")
 
 

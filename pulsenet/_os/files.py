@@ -15,6 +15,7 @@ from typing import BinaryIO
 from pulsenet._errors import BadDataError, NewerFormatError, PulsenetError, UsageError
 from pulsenet._format import messages
 from pulsenet._format.messages import M
+from pulsenet._os import forks
 
 FILE_MODE, FOLDER_MODE = 0o640, 0o750  # Weights are for their owner and group alone.
 
@@ -36,11 +37,11 @@ def given_path(text: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def opened(path: Path | str, flags: int = os.O_RDONLY, mode: int = FILE_MODE) -> Iterator[int]:
-    descriptor = os.open(path, flags, mode)
+    descriptor = forks.withhold(lambda: os.open(path, flags, mode))
     try:
         yield descriptor
     finally:
-        os.close(descriptor)
+        forks.close(descriptor)
 
 
 def create(path: Path) -> BinaryIO:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pulsenet._os import forks
+
 
 def hold(folder: Path) -> int | None:
     """Keep a version's folder as it is until the descriptor is closed. None if it is gone."""
@@ -23,8 +25,13 @@ def holding(folder: Path) -> Iterator[int | None]:
         yield descriptor
     finally:
         if descriptor is not None:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+            release(descriptor)
+
+
+def release(descriptor: int) -> None:
+    """End a lease, even for processes that have inherited it."""
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    forks.close(descriptor)
 
 
 def claim(folder: Path) -> int | None:

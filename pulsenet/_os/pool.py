@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from typing import Protocol, TypeVar
 
 from pulsenet._format import limits
-from pulsenet._os import files
+from pulsenet._os import files, forks
 
 WORKERS = min(len(os.sched_getaffinity(0)), 8)  # Past that, memory is the limit on speed.
 _FILES_KEPT = 8  # Open in each thread.
@@ -70,7 +70,7 @@ def on_file(
     if (path, flags) not in kept:
         if len(kept) >= _FILES_KEPT:
             _close(kept)
-        kept[path, flags] = os.open(path, flags)
+        kept[path, flags] = forks.withhold(lambda: os.open(path, flags))
     return work(kept[path, flags], offset, buffer)
 
 
@@ -120,7 +120,7 @@ def for_each(
 
 def _close(kept: dict[tuple[str, int], int]) -> None:
     while kept:
-        os.close(kept.popitem()[1])
+        forks.close(kept.popitem()[1])
 
 
 def _batches(segments: Sequence[S]) -> Iterator[tuple[int, list[S]]]:

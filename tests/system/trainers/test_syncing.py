@@ -1,6 +1,11 @@
 """What `sync` writes, and what it says when it cannot finish."""
 
 import mmap
+import multiprocessing
+import os
+import pkgutil
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,3 +77,43 @@ def test_a_half_updated_model_is_called_so(publisher, subscriber, monkeypatch, f
     assert ("half updated" in said) == bool(served["a"].any()) == (failing == "b")
     subscriber.sync(served)
     assert bits(served) == bits(trained)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("during", ["pulsenet._os.files.read_into", "pulsenet._os.lease.hold"])
+def test_a_child_forked_during_sync_has_nothing_of_the_version(
+    publisher, subscriber, current, monkeypatch, during
+):
+    """The fork comes from another thread, while the file or the lease is open."""
+    real, workers, forked = pkgutil.resolve_name(during), [], threading.Event()
+    context = multiprocessing.get_context("fork")
+    started, done = context.Event(), context.Event()
+
+    def fork():
+        workers[0].start()
+        forked.set()
+
+    def fork_meanwhile(*arguments):
+        result = real(*arguments)
+        if not workers:
+            workers.append(context.Process(target=lambda: (started.set(), done.wait(60))))
+            threading.Thread(target=fork).start()
+            forked.wait(0.2)
+        return result
+
+    def opened(pid):
+        links = Path(f"/proc/{pid}/fd").iterdir()
+        return {os.path.realpath(link).replace(str(pid), "") for link in links}
+
+    publisher.publish({"a": torch.ones(3)})
+    before = opened(os.getpid())
+    monkeypatch.setattr(during, fork_meanwhile)
+    subscriber.sync({"a": torch.zeros(3)})
+    try:
+        assert started.wait(60)
+        new = opened(workers[0].pid) - before
+        assert [each for each in new if "socket" in each or str(current.parent) in each] == []
+    finally:
+        done.set()
+        forked.wait(60)
+        workers[0].join()
