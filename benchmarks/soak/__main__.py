@@ -62,7 +62,6 @@ def totals(soak: Soak, seconds: float) -> list[tuple[str, ...]]:
         ("Figure", "Measured"),
         ("Versions", f"{soak.version:,}, in {seconds:.0f} s"),
         ("Kills", listed(soak.faults.kills)),
-        ("Publishes cut short", str(soak.cut_short)),
         ("Corruptions", listed(soak.faults.damages)),
         ("Reconnects to the steady node", f"{reconnects(soak.steady):,}"),
         ("Versions checked", f"{len(checked):,}, in {checked.total():,} reads"),

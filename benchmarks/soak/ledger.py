@@ -24,7 +24,7 @@ def fingerprint(folder: Path) -> dict[str, bytes] | None:
 
 
 class Ledger:
-    """It goes by step, since a publish that is cut short may or may not have made a version."""
+    """It goes by step, since a reader may have a version before its publish has returned."""
 
     def __init__(self) -> None:
         self.published: dict[int | None, object] = {}

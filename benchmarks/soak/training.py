@@ -36,7 +36,7 @@ class Soak:
         self._visitor, self._timing = Visitor(ticket, self.steady.address()), Random(seed)
         self._run = Run(folder / "run", _SIZES, seed, _SHARE, _RESTLESS)
         self._publisher = pulsenet.Publisher(self._trainer.data_dir)
-        self.version = self.cut_short = 0
+        self.version = 0
         self._publishing_seconds = 0.0
 
     def train_to(self, version: int) -> None:
@@ -73,17 +73,14 @@ class Soak:
         publishing.result(PATIENCE_SECONDS)
         visit.result()
         shutil.rmtree(checkpoint)
-        if self.version:
-            pulsenet.Subscriber(self.steady.data_dir).wait(self.version, timeout=PATIENCE_SECONDS)
+        pulsenet.Subscriber(self.steady.data_dir).wait(self.version, timeout=PATIENCE_SECONDS)
 
     def _publish(self, checkpoint: Path, step: int) -> None:
         process = self._trainer.process
-        try:
-            published = self._publisher.publish(checkpoint, step=step)
-        except pulsenet.NoNodeError:
-            if process.wait(PATIENCE_SECONDS) != -9:
-                raise
-            self.cut_short += 1
-        else:
-            self.ledger.note(published.version, step)
-            self.version, self._publishing_seconds = published.version, published.seconds
+        published = self._publisher.publish(checkpoint, step=step)
+        if published.version != self.version + 1:
+            self.ledger.broken.append(f"Step {step} became version {published.version}.")
+        self.ledger.note(published.version, step)
+        self.version = published.version
+        if process is self._trainer.process:  # Or else the time was that of a restart.
+            self._publishing_seconds = published.seconds

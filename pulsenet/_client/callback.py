@@ -8,6 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 from pulsenet._checkpoint.selection import check_include
+from pulsenet._client import waits
 from pulsenet._client.connection import log
 from pulsenet._client.handle import AnyPath
 from pulsenet._client.publication import Published
@@ -21,7 +22,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the model as training begins, every `every` steps, and as it ends.
 
     `publisher` is a `Publisher`, or the data folder of a running node. Sending overlaps the next
-    step. With `fleet`, training instead waits until that share of the fleet has each version.
+    step. With `fleet` or `min_peers`, training instead waits until that share of the fleet, or that
+    many peers, have each version. After the first, a peer counts only once it has served one.
     `budget` limits the versions in between: the first and the last are exact. The dtype "auto" is
     FP16 for a model in FP16, and BF16 for any other.
     """
@@ -35,14 +37,17 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         lora: Lora = "merged",
         include: str | Iterable[str] = (),
         fleet: float | None = None,
+        min_peers: int | None = None,
         timeout: float | None = 600,
         **budget: Unpack[BudgetOptions],
     ) -> None:
         if not (isinstance(every, int) and every >= 1):
             raise UsageError(f"`every` is a number of steps, 1 or more, not {every!r}.")
+        waits.check_fleet(fleet, min_peers)
         self._given, self._every = publisher, every
         self._dtype = dtype if dtype == "auto" else parse_dtype(dtype)
-        self._lora, self._fleet, self._timeout = lora, fleet, timeout
+        self._lora, self._fleet, self._min_peers, self._timeout = lora, fleet, min_peers, timeout
+        self._waits = fleet is not None or min_peers is not None
         # The checked globs are kept, since those given may be a generator.
         self._include = check_include(include)
         self._budget: BudgetOptions = {**budget, "keep_exact": check_budget(**budget).keep_exact}
@@ -55,8 +60,9 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self._publisher = self._publisher or (
             given if isinstance(given, Publisher) else Publisher(given)
         )
-        if self._fleet is not None and state.is_world_process_zero:
+        if self._waits and state.is_world_process_zero:
             log.warning("Training begins once the fleet has the model. Peers need `pulsenet join`.")
+        self._last = None
         self._publish(state.global_step, trainer, is_exact=True).result()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
@@ -87,11 +93,19 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             block=False,
             **budget,
         )
-        self._last = step, outcome
-        if self._fleet is not None:
+        is_first, self._last = self._last is None, (step, outcome)
+        if self._waits:
             version = outcome.result().version
             publisher._ranks.on_first(
-                lambda: publisher.wait(version, fleet=self._fleet, timeout=self._timeout)
+                lambda: waits.wait(
+                    publisher._client,
+                    version,
+                    self._timeout,
+                    self._fleet,
+                    self._min_peers,
+                    without_newcomers=not is_first,
+                    startup=publisher._startup,
+                )
             )
         return outcome
 

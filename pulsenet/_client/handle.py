@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pulsenet._client.connection import STARTUP_SECONDS, Client
+from pulsenet._client.waits import insist
 from pulsenet._errors import UsageError
 from pulsenet._format import control
 from pulsenet._format.record import check_version
@@ -26,6 +27,8 @@ class VersionInfo:
 
 
 class Handle:
+    _startup: float = STARTUP_SECONDS  # How long a call waits for a node that is not there.
+
     def __init__(self, data_dir: AnyPath | None = None) -> None:
         if not isinstance(data_dir, str | os.PathLike | None):
             raise UsageError(
@@ -51,7 +54,7 @@ class Handle:
     def lookup(self, version: int) -> VersionInfo:
         """Return what was signed about a version, such as the step of one that made a rollout."""
         request = control.Lookup(check_version(version))
-        found = self._client.call(request, control.Found, startup=STARTUP_SECONDS)
+        found = insist(self._client, request, control.Found, self._startup)
         record = found.record
         return VersionInfo(
             version=record.version,

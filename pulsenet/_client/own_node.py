@@ -1,4 +1,4 @@
-"""A trainer's node that lives no longer than the process that started it."""
+"""A trainer's node that lives as long as the process that started it, and no longer."""
 
 import logging
 import os
@@ -13,23 +13,28 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
-from pulsenet._client.connection import Client
+from pulsenet._client import waits
+from pulsenet._client.connection import RESTART_SECONDS, Client
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError
-from pulsenet._format import control
+from pulsenet._os import forks
+from pulsenet._os.control_socket import has_had_node
 
 log = logging.getLogger("pulsenet")
 
-_START_SECONDS = 120
 _STOP_SECONDS = 20
 _POLL_SECONDS = 0.1
+_PAUSE_SECONDS, _PAUSE_AFTER_FAILURE_SECONDS = 0.5, 5  # Before a restart.
 _CREDENTIALS = struct.Struct("3i")
 _SYSTEMDS = "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"  # They are meant for the trainer.
 _PR_SET_PDEATHSIG = 1
+# SIGKILL leaves no time for a farewell, so peers show a trainer that was killed as lost.
 _PROGRAM = f"""
 import ctypes, os, sys
-ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {signal.SIGTERM:d})
+ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {signal.SIGKILL:d})
 if os.getppid() == int(sys.argv.pop(1)):  # Or the parent has died already.
     sys.argv[0] = "pulsenet"
     from pulsenet_cli.main import main
@@ -47,68 +52,120 @@ class OwnNode:
         self._client, self._said = client, deque[str](maxlen=12)
         command = [sys.executable, "-P", "-c", _PROGRAM, str(os.getpid()), "serve"]
         command += *options, "--data-dir", str(client.data_dir)
-        started = Future[subprocess.Popen[str]]()
+        # A restart finds the same settings, whatever the program has changed meanwhile.
+        self._spawn = partial(
+            subprocess.Popen[str],
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            cwd=Path.cwd(),
+            env={name: text for name, text in os.environ.items() if name not in _SYSTEMDS},
+            start_new_session=True,  # Ctrl-C is for the trainer, which may still publish.
+        )
+        self._has_started, self._spawning = False, threading.Lock()
+        self._wanted, self._stopping = threading.Event(), threading.Event()
+        spawned = Future[None]()
         self._keeper = threading.Thread(
-            target=self._keep, args=(command, started), name="pulsenet-node", daemon=True
+            target=self._keep, args=(spawned,), name="pulsenet-node", daemon=True
         )
         self._keeper.start()
-        self._process = started.result()
+        spawned.result()
         try:
             self._await_start()
         except BaseException:
             self.stop()
             raise
+        self._has_started, self._parent = True, os.getpid()
+        client.on_absence = self._revive
 
     def linger(self, seconds: float) -> None:
-        """Wait until another node holds the head, so that it outlives this one."""
-        deadline, has_said = time.monotonic() + seconds, False
-        with suppress(PulsenetError):  # A node that is gone has nothing more to give.
-            while (head := self._unshared_head()) is not None:
-                if time.monotonic() >= deadline:
-                    log.warning(
-                        "No other node has version %d. It is kept in %s: run `pulsenet serve` "
-                        "there for peers to fetch it.",
-                        head,
-                        self._client.data_dir,
-                    )
-                    return
-                if not has_said:
-                    log.warning("Waiting up to %g s for a peer to have version %d.", seconds, head)
-                    has_said = True
-                time.sleep(_POLL_SECONDS)
-
-    def stop(self) -> None:
-        self._process.terminate()
+        """Wait until every host in touch can get the head without this node."""
+        deadline = waits.Deadline(seconds)
+        ask = partial(waits.linger, self._client, deadline=deadline, expects_peer=True)
         try:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_STOP_SECONDS)
+            waits.persist(self._client, deadline, ask)
+        except PulsenetError as error:
+            log.warning("Peers may lack the newest version. %s", error)
+
+    def stop(self, has_failed: bool = False) -> None:
+        """End the node. If training has failed, peers get no farewell, and show it as lost."""
+        with self._spawning:
+            self._stopping.set()
+        self._wanted.set()
+        try:
+            if not has_failed:
+                self._process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_STOP_SECONDS)
         finally:
             self._process.kill()
             self._process.wait()
 
-    def _keep(self, command: list[str], started: Future[subprocess.Popen[str]]) -> None:
-        """Start the node and log its output. The kernel stops the node when this thread ends."""
-        try:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                env={name: text for name, text in os.environ.items() if name not in _SYSTEMDS},
-                start_new_session=True,  # Ctrl-C is for the trainer, which may still publish.
+    def _revive(self) -> None:
+        """Have a node that was stopped start again. Raise if it never will."""
+        is_over = self._stopping.is_set() or not self._keeper.is_alive()
+        if is_over and os.getpid() == self._parent:  # A forked child has no keeper to ask.
+            raise NoNodeError(
+                f"The node in {self._client.data_dir} has ended for good. Make a new Publisher."
             )
-        except (OSError, ValueError) as error:
-            started.set_exception(PulsenetError(f"The node did not start: {error}"))
+        self._wanted.set()
+
+    def _keep(self, spawned: Future[None]) -> None:
+        """Run the node, log its output and restart it. The kernel kills it if this thread ends."""
+        try:
+            self._start()
+        except PulsenetError as error:
+            spawned.set_exception(error)
             return
-        started.set_result(process)
-        with process:
+        spawned.set_result(None)
+        try:
+            while self._outlast() and self._start():
+                pass
+        except PulsenetError as error:
+            log.error("%s", error)
+
+    def _start(self) -> bool:
+        with self._spawning:
+            if self._stopping.is_set():
+                return False
+            try:
+                with (
+                    forks.postponed()
+                ):  # A child with the node's end of a pipe would hide its exit.
+                    self._process = self._spawn()
+            except (OSError, ValueError) as error:
+                raise PulsenetError(f"The node did not start: {error}") from error
+        return True
+
+    def _outlast(self) -> bool:
+        """Wait for the node to end, and return whether to start it again, once that is due."""
+        with self._process as process:
             for line in process.stdout or ():
                 self._said.append(line.rstrip())
                 log.getChild("node").info("%s", line.rstrip())
+        self._wanted.clear()
+        if self._stopping.is_set() or not self._has_started:
+            return False
+        if (status := process.returncode) < 0:
+            log.warning("The node was killed by signal %d, and is started again.", -status)
+        elif status:
+            last_words = self._said[-1] if self._said else ""
+            log.warning("The node failed, and is started again. %s", last_words)
+        else:  # Somebody may want its folder, as `pulsenet leave` does.
+            log.warning("The node was stopped. It is started again when it is next needed.")
+            self._wanted.wait()
+        if self._stopping.wait(_PAUSE_AFTER_FAILURE_SECONDS if status > 0 else _PAUSE_SECONDS):
+            return False
+        if not has_had_node(self._client.data_dir):  # It would begin a new channel.
+            raise PulsenetError(
+                f"The node is not started again, since {self._client.data_dir} has been emptied."
+            )
+        return True
 
     def _await_start(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + RESTART_SECONDS
         while not self._is_listening():
             self._keeper.join(_POLL_SECONDS)
             if not self._keeper.is_alive() or time.monotonic() > deadline:
@@ -117,12 +174,7 @@ class OwnNode:
 
     def _is_listening(self) -> bool:
         """Whether this node answers on the socket. Another node may have the folder."""
-        with suppress(NoNodeError), self._client.connect(startup=0) as connection:
+        with suppress(NoNodeError), self._client.connect(startup=0, most=0) as connection:
             other = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             return bool(_CREDENTIALS.unpack(other)[0] == self._process.pid)
         return False
-
-    def _unshared_head(self) -> int | None:
-        status = self._client.call(control.GetStatus(), control.Status, silence=_STOP_SECONDS)
-        is_shared = any((peer.version or 0) >= (status.head or 0) for peer in status.peers)
-        return None if is_shared else status.head

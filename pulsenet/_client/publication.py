@@ -1,21 +1,27 @@
 """Hand a checkpoint to the trainer's node, as open files."""
 
+import secrets
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 from pulsenet._checkpoint.pickles import open_converted
 from pulsenet._checkpoint.selection import select
-from pulsenet._client.connection import Client
+from pulsenet._client.connection import RESTART_SECONDS, Client
+from pulsenet._client.waits import Deadline, insist, persist
+from pulsenet._errors import NoNodeError, PulsenetError, WaitTimeoutError
 from pulsenet._format import control
 from pulsenet._format.budget import NO_BUDGET, Budget
 from pulsenet._format.control import Progress
-from pulsenet._format.record import Record, check_labels, check_step
+from pulsenet._format.record import REQUEST_ID_BYTES, Record, check_labels, check_step
 from pulsenet._views.cast.rules import parse_dtype
 from pulsenet._wording import listed
+
+_TRIES = 30  # It may be the publish that kills the node, as by taking too much memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +52,41 @@ def publish(
     budget: Budget = NO_BUDGET,
     fp32: frozenset[str] = frozenset(),
 ) -> Published:
+    """Make exactly one version, even if the node restarts. Each try calls `open_files`."""
     step, labels = check_step(step), check_labels(labels)
-    with client.connect(startup) as connection:
-        began = time.perf_counter()
+    tries = _TRIES if _knows_repeats(client, startup) else 1
+    request_id, is_repeat, began = secrets.token_bytes(REQUEST_ID_BYTES), False, time.perf_counter()
+
+    def ask(connection: socket.socket) -> Record:
+        nonlocal is_repeat
         with open_files() as files:
-            request = control.Publish(list(files), step, labels, dtype, budget, tuple(fp32))
-            reply = client.ask(connection, request, control.Publication, None, [*files.values()])
-    return published(reply.record, time.perf_counter() - began)
+            request = control.Publish(
+                list(files), step, labels, dtype, budget, tuple(fp32), request_id, is_repeat
+            )
+            is_repeat = True
+            try:
+                reply = client.ask(
+                    connection, request, control.Publication, None, [*files.values()]
+                )
+            except WaitTimeoutError as error:
+                raise WaitTimeoutError(
+                    f"{error} `pulsenet log` then shows whether the version was made."
+                ) from None
+        return reply.record
+
+    record = persist(client, Deadline(None), ask, RESTART_SECONDS, tries)
+    return published(record, time.perf_counter() - began)
+
+
+def _knows_repeats(client: Client, startup: float) -> bool:
+    """Whether the node tells a repeated request from a new one. Those that know pings do."""
+    try:
+        insist(client, control.Ping(), control.Pong, startup)
+    except (NoNodeError, WaitTimeoutError):
+        raise
+    except PulsenetError:
+        return False
+    return True
 
 
 def publish_folder(
@@ -68,12 +102,14 @@ def publish_folder(
 ) -> Published:
     """Publish a checkpoint on disk. Files that stay behind go into `left_out`, or into a note."""
     cast, selection = parse_dtype(dtype), select(path, include)
-    open_files = partial(
-        open_converted,
-        selection.files,
-        lambda done, total: client.show_progress(Progress("Converting", done, total)),
-    )
-    done = publish(client, open_files, step, labels, startup, cast, budget)
+
+    def show(done: int, total: int) -> None:
+        client.show_progress(Progress("Converting", done, total))
+
+    with ExitStack() as held:
+        # Every try sends the same open files, whatever has become of the folder.
+        opened = cache(lambda: held.enter_context(open_converted(selection.files, show)))
+        done = publish(client, lambda: nullcontext(opened()), step, labels, startup, cast, budget)
     if left_out is not None:
         left_out += selection.left_out
     elif selection.left_out:

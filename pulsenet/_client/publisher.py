@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, Unpack, overload
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, Unpack, o
 from pulsenet._checkpoint.selection import check_include
 from pulsenet._client import publication, waits
 from pulsenet._client.backlog import Backlog
-from pulsenet._client.connection import STARTUP_SECONDS
+from pulsenet._client.connection import RESTART_SECONDS
 from pulsenet._client.handle import AnyPath, Handle
 from pulsenet._client.own_node import OwnNode
 from pulsenet._client.publication import Published, publish_folder
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-    from pulsenet._torch.outbox import Outbox
+    from pulsenet._torch.outbox import OpenFiles, Outbox
 
 Publishable: TypeAlias = "Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | AnyPath"
 Lora = Literal["merged", "adapter"]
@@ -62,7 +62,7 @@ class Publisher(Handle):
     """Publishes through the trainer's node in `data_dir`.
 
     With `serve`, it runs that node itself: give True, or the options of `pulsenet serve`. Closing
-    then waits up to `linger` seconds for another node to hold the head.
+    then waits up to `linger` seconds until every host in touch can get the head without it.
 
     Under torch.distributed every rank makes one, and the node is on the host of rank 0. With
     `collective=False`, one rank may use it alone.
@@ -91,6 +91,7 @@ class Publisher(Handle):
         except BaseException:
             self._close(is_patient=False)
             raise
+        self._startup = RESTART_SECONDS  # The node was there, so it is likely to come back.
 
     @overload
     def publish(
@@ -166,7 +167,9 @@ class Publisher(Handle):
         if version is None:
             self._backlog.settle(deadline.left)  # It is about to be the head.
         share = 1.0 if fleet is None and min_peers is None else fleet
-        return waits.wait(self._client, version, deadline.left, share, min_peers)
+        return waits.wait(
+            self._client, version, deadline.left, share, min_peers, startup=self._startup
+        )
 
     def invite(self, name: str | None = None, *, expires: float | None = None) -> str:
         """A ticket for `pulsenet join`. It lasts `expires` seconds, by default for ever."""
@@ -175,14 +178,15 @@ class Publisher(Handle):
         if expires is not None and not (isinstance(expires, Real) and 1 <= expires < 2**32):
             raise UsageError(f"`expires` is a number of seconds, 1 or more, not {expires!r}.")
         request = control.Invite(name, None if expires is None else int(expires))
-        return self._client.call(request, control.Invited, startup=STARTUP_SECONDS).ticket
+        return waits.insist(self._client, request, control.Invited, self._startup).ticket
 
     def close(self) -> None:
         """Finish the publish under way, free the snapshot, and stop the node if it is its own."""
         self._close(is_patient=True)
 
     def __exit__(self, kind: object = None, *exception: object) -> None:
-        self._close(is_patient=kind is not KeyboardInterrupt)
+        has_failed = isinstance(kind, type) and issubclass(kind, Exception)
+        self._close(kind is not KeyboardInterrupt, has_failed)
 
     def _connect(self, serve: bool | str | Sequence[AnyPath]) -> None:
         if not (isinstance(self._linger, Real) and self._linger >= 0):
@@ -191,7 +195,7 @@ class Publisher(Handle):
             self._node = OwnNode(self._client, _options(serve))
             self._close_at_exit()
         # Better now than after the first step of training.
-        status = self._client.call(control.GetStatus(), control.Status, startup=STARTUP_SECONDS)
+        status = waits.insist(self._client, control.GetStatus(), control.Status, self._startup)
         if status.role != "trainer":
             raise PulsenetError(
                 f"{self._client.data_dir} belongs to a peer, which cannot publish. "
@@ -205,7 +209,7 @@ class Publisher(Handle):
             with files.explained():
                 folder, (step, labels, cast, budget, include) = files.given_path(path), options
                 return publish_folder(
-                    self._client, folder, step, labels, cast, budget, STARTUP_SECONDS, include
+                    self._client, folder, step, labels, cast, budget, self._startup, include
                 )
 
         outcome = Future[Published]()
@@ -223,24 +227,17 @@ class Publisher(Handle):
             outbox = self._outbox = Outbox(self._ranks, self._mirror, in_base)
         outbox.take(weights, cast, tokenizer, include, as_adapter=lora == "adapter")
 
-        def publish(descriptors: Mapping[str, int], fp32: frozenset[str]) -> Published:
+        def publish(open_files: "OpenFiles", fp32: frozenset[str]) -> Published:
             with files.explained():
                 done = publication.publish(
-                    self._client,
-                    lambda: nullcontext(descriptors),
-                    step,
-                    labels,
-                    STARTUP_SECONDS,
-                    cast,
-                    budget,
-                    fp32,
+                    self._client, open_files, step, labels, self._startup, cast, budget, fp32
                 )
             return dataclasses.replace(done, seconds=time.perf_counter() - began)
 
         return self._backlog.start(partial(outbox.send, publish))
 
     def _fp32_in_base(self) -> frozenset[str]:
-        base = self._client.call(control.GetBase(), control.Base, startup=STARTUP_SECONDS)
+        base = waits.insist(self._client, control.GetBase(), control.Base, self._startup)
         return frozenset(base.fp32)
 
     def _close_at_exit(self) -> None:
@@ -251,12 +248,13 @@ class Publisher(Handle):
         if os.getpid() == self._process:  # A forked child has a copy of this, and no say.
             self.__exit__(getattr(sys, "last_type", None))
 
-    def _close(self, is_patient: bool) -> None:
+    def _close(self, is_patient: bool, has_failed: bool = False) -> None:
         atexit.unregister(self._at_exit)
         node, self._node, self._outbox, self._is_closed = self._node, None, None, True
+        node = node if os.getpid() == self._process else None  # It is not a forked child's to stop.
         with ExitStack() as afterwards:
             if node:
-                afterwards.callback(node.stop)
+                afterwards.callback(node.stop, has_failed)
             if is_patient:
                 self._backlog.close()
                 self._ranks.close()

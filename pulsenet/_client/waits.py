@@ -7,7 +7,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import TypeVar
 
-from pulsenet._client.connection import STARTUP_SECONDS, Client
+from pulsenet._client.connection import RESTART_SECONDS, STARTUP_SECONDS, Client, M
 from pulsenet._errors import NoNodeError, UsageError
 from pulsenet._format import control
 from pulsenet._format.record import check_version
@@ -39,14 +39,37 @@ def persist(
     deadline: Deadline,
     ask: Callable[[socket.socket], T],
     startup: float = STARTUP_SECONDS,
+    tries: float = math.inf,
 ) -> T:
+    """The result of `ask`, which is repeated if the node stops before it has answered."""
     while True:
-        with client.connect(startup if (left := deadline.left) is None else left) as connection:
+        left = deadline.left
+        with client.connect(startup if left is None else left, left) as connection:
             try:
                 return ask(connection)
             except NoNodeError:
-                if deadline.left == 0:
+                tries -= 1
+                if deadline.left == 0 or not tries:
                     raise
+        client.show_note(
+            f"The node in {client.data_dir} stopped before it answered. "
+            "It will be asked again once it is back."
+        )
+        startup = RESTART_SECONDS
+
+
+def insist(client: Client, request: control.Request, kind: type[M], startup: float) -> M:
+    """The reply to a request that does no harm if it is repeated."""
+    return persist(
+        client, Deadline(None), lambda link: client.ask(link, request, kind, None), startup
+    )
+
+
+def check_fleet(fleet: float | None, min_peers: int | None) -> None:
+    if fleet is not None and not (isinstance(fleet, Real) and 0 < fleet <= 1):
+        raise UsageError(f"The fleet's share is above 0 and at most 1, such as 0.9, not {fleet!r}.")
+    if min_peers is not None and not (isinstance(min_peers, Integral) and 0 <= min_peers < 2**31):
+        raise UsageError(f"The number of peers is a whole number, 0 or more, not {min_peers!r}.")
 
 
 def wait(
@@ -56,17 +79,25 @@ def wait(
     fleet: float | None = None,
     min_peers: int | None = None,
     ready: bool = False,
+    *,
+    without_newcomers: bool = False,
+    startup: float = STARTUP_SECONDS,
 ) -> int:
     version = None if version is None else check_version(version)
-    if fleet is not None and not (isinstance(fleet, Real) and 0 < fleet <= 1):
-        raise UsageError(f"The fleet's share is above 0 and at most 1, such as 0.9, not {fleet!r}.")
-    if min_peers is not None and not (isinstance(min_peers, Integral) and 0 <= min_peers < 2**31):
-        raise UsageError(f"The number of peers is a whole number, 0 or more, not {min_peers!r}.")
+    check_fleet(fleet, min_peers)
+    share, count = None if fleet is None else float(fleet), min_peers and int(min_peers)
     deadline = Deadline(timeout)
 
     def ask(connection: socket.socket) -> int:
-        share = None if fleet is None else float(fleet)
-        request = control.Wait(version, share, min_peers and int(min_peers), ready, deadline.left)
+        request = control.Wait(version, share, count, ready, deadline.left, without_newcomers)
         return client.ask(connection, request, control.Reached, deadline.silence).version
 
-    return persist(client, deadline, ask)
+    return persist(client, deadline, ask, startup)
+
+
+def linger(
+    client: Client, connection: socket.socket, deadline: Deadline, expects_peer: bool
+) -> None:
+    """Wait until no host needs a trainer's node for its newest version, or else say who does."""
+    request = control.Linger(deadline.left, expects_peer)
+    client.ask(connection, request, control.Reached, deadline.silence)

@@ -12,7 +12,7 @@ from pulsenet._errors import NoNodeError, NotKeptError, PulsenetError, UsageErro
 from pulsenet._format import limits
 from pulsenet._format.budget import NO_BUDGET, Budget
 from pulsenet._format.messages import Count, Message, Tagged, encode
-from pulsenet._format.record import Record
+from pulsenet._format.record import Record, RequestId
 
 OUT_OF_TOUCH = "It is out of touch. Check that it runs."
 LENGTH = struct.Struct("!I")
@@ -41,6 +41,7 @@ class Progress(Tagged, frozen=True):
     activity: str
     done: int
     total: int
+    note: str | None = None  # Words for the user, such as whom a wait is for, in place of a bar.
 
 
 class Failure(Tagged, frozen=True):
@@ -55,6 +56,14 @@ class Failure(Tagged, frozen=True):
     def error(self) -> PulsenetError:
         kinds = {kind.__name__: kind for kind in _ERRORS}
         return kinds.get(self.kind, PulsenetError)(self.message)
+
+
+class Ping(Tagged, frozen=True):
+    pass
+
+
+class Pong(Tagged, frozen=True):
+    pass
 
 
 class GetStatus(Tagged, frozen=True):
@@ -155,6 +164,8 @@ class Publish(Tagged, frozen=True):
     dtype: str | None = None  # What the node casts the weights to.
     budget: Budget = NO_BUDGET
     fp32: tuple[str, ...] = ()  # Tensors that the model keeps in FP32, which are not cast.
+    request_id: RequestId | None = None
+    is_repeat: bool = False  # A node stopped before it answered this, and may have signed it.
 
 
 class GetBase(Tagged, frozen=True):
@@ -189,6 +200,14 @@ class Wait(Tagged, frozen=True):
     min_peers: Count | None
     ready: bool
     timeout: float | None
+    without_newcomers: bool = False  # A peer counts only once it has served a version.
+
+
+class Linger(Tagged, frozen=True):
+    """Wait until the fleet can do without the trainer's node. The reply is `Reached` either way."""
+
+    timeout: float | None
+    expects_peer: bool  # Whether to wait for a first peer, if none is in touch.
 
 
 class Reached(Tagged, frozen=True):
@@ -249,4 +268,6 @@ class Stopping(Tagged, frozen=True):
 
 
 TrainerRequest = Invite | Revoke | Publish | GetBase | Rollback | Recover
-Request = TrainerRequest | GetStatus | Wait | Locate | GetLog | Lookup | Verify | Stop
+Request = (
+    TrainerRequest | Ping | GetStatus | Wait | Linger | Locate | GetLog | Lookup | Verify | Stop
+)

@@ -16,6 +16,8 @@ from pulsenet._format.hashing import Hash, digest
 from pulsenet._format.messages import Count
 
 Version = Annotated[int, Meta(ge=1, lt=2**62)]
+REQUEST_ID_BYTES = 16
+RequestId = Annotated[bytes, Meta(max_length=REQUEST_ID_BYTES)]
 
 
 class Record(messages.Message, frozen=True, kw_only=True):
@@ -40,6 +42,7 @@ class Record(messages.Message, frozen=True, kw_only=True):
     nonfinite: Count = 0  # Weights that became NaN or infinite.
     restores: Version | None = None  # The earlier version whose state this one takes again.
     since: Count = 0  # The version of the last recovery, which may be this one.
+    request_id: RequestId | None = None  # The client's, so that a repeat is not signed again.
 
     @property
     def is_recovery(self) -> bool:

@@ -1,10 +1,12 @@
 """Where a node's data folder and its local socket are."""
 
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pulsenet._format.hashing import digest
 from pulsenet._os import files, host_lock
 from pulsenet._os.config_file import configured_data_folder
 from pulsenet._wording import listed
@@ -31,10 +33,12 @@ def absence(data_dir: Path) -> str:
             "folder, or had it when it died. Run this there, or start a node here with its own "
             "--data-dir."
         )
+    if is_starting(data_dir):
+        return f"The node in {data_dir} is still starting. Its log says how far it is."
     services = [str(path) for path in SERVICES.glob("*.toml")]
     if services and data_dir == files.given_path(_default()).resolve():
         step = f"For a service, give its file as --config or PULSENET_CONFIG: {listed(services)}"
-    elif (data_dir / "store").is_dir():
+    elif has_had_node(data_dir):
         step = "The one that ran there has stopped, or is still starting. Its log says which."
     else:
         step = (
@@ -42,6 +46,30 @@ def absence(data_dir: Path) -> str:
             "or name a running one with --data-dir or --config."
         )
     return f"No node is running in {data_dir}. {step}"
+
+
+def has_had_node(data_dir: Path) -> bool:
+    return (data_dir / "store").is_dir()
+
+
+def mark_starting(data_dir: Path) -> socket.socket:
+    """A socket that tells clients to wait, until it is closed or its process ends.
+
+    Its name is abstract, because a start that is refused must leave nothing on disk.
+    """
+    mark = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with suppress(OSError):  # Another node is starting there, and the folder's lock will decide.
+        mark.bind(_mark_address(data_dir))
+    return mark
+
+
+def is_starting(data_dir: Path) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(_mark_address(data_dir)) == 0
+
+
+def _mark_address(data_dir: Path) -> str:
+    return f"\0pulsenet-{digest(os.fsencode(data_dir)).hex()}"
 
 
 @contextmanager

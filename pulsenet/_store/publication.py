@@ -35,6 +35,7 @@ class Offer(NamedTuple):
     restores: Record | None = None
     must_be_finite: bool = False
     budget: Budget = NO_BUDGET
+    request_id: bytes | None = None
 
 
 class _Stored(NamedTuple):
@@ -96,6 +97,7 @@ def publish(
             nonfinite=0 if is_unchanged else stored.nonfinite.total(),
             restores=offer.restores.version if offer.restores else None,
             since=parent.record.since if parent else recovery or 0,
+            request_id=offer.request_id,
         )
         folder = replace(replica.copies.settle(stored.draft, record), checksums=stored.checksums)
         if not stored.patch and version not in store.whole_anchors():

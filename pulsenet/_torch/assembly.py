@@ -6,9 +6,10 @@ The node pulls ranges through a socket, and the first rank puts each together fr
 import socket
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -21,19 +22,24 @@ from pulsenet._torch.ranks import Ranks
 from pulsenet._torch.snapshot import Block, Snapshot
 
 T = TypeVar("T")
+OpenFile = Callable[[], AbstractContextManager[int]]  # Each node that reads it needs its own.
 
 
-def lend(ranks: Ranks, snapshot: Snapshot, use: Callable[[int], T]) -> T:
+def lend(ranks: Ranks, snapshot: Snapshot, use: Callable[[OpenFile], T]) -> T:
     """The outcome of `use`, which the first rank calls with the file. Every rank must call this."""
+
+    def whole() -> AbstractContextManager[int]:
+        return nullcontext(snapshot.file.descriptor)
+
     if ranks.count == 1:
-        return use(snapshot.file.descriptor)
+        return use(whole)
     parts = ranks.gather(snapshot.parts)
 
     def lead() -> T:
         try:
             if not any(parts[1:]) and _is_all(snapshot):
-                return use(snapshot.file.descriptor)
-            return _through_socket(_Assembly(ranks, snapshot, parts), use)
+                return use(whole)
+            return use(partial(_as_socket, _Assembly(ranks, snapshot, parts)))
         finally:
             for rank in range(1, ranks.count):
                 ranks.send(_span(0, 0), rank)
@@ -63,7 +69,8 @@ def _supply(ranks: Ranks, snapshot: Snapshot) -> None:
         ranks.send(snapshot.memory[start:stop], 0)
 
 
-def _through_socket(assembly: "_Assembly", use: Callable[[int], T]) -> T:
+@contextmanager
+def _as_socket(assembly: "_Assembly") -> Iterator[int]:
     ours, theirs = socket.socketpair()
 
     def answer() -> None:
@@ -75,7 +82,7 @@ def _through_socket(assembly: "_Assembly", use: Callable[[int], T]) -> T:
     with ours, theirs, ThreadPoolExecutor(1, "pulsenet-assembly") as pool:
         answering = pool.submit(answer)
         try:
-            return use(theirs.fileno())
+            yield theirs.fileno()
         finally:
             with suppress(OSError):
                 theirs.shutdown(socket.SHUT_RDWR)

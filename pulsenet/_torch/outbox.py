@@ -1,13 +1,14 @@
 """The files of the next version, made from tensors, and kept from one step to the next."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from pulsenet._errors import UsageError
+from pulsenet._errors import UsageError, WaitTimeoutError
 from pulsenet._format.hashing import digest
 from pulsenet._torch import assembly, metadata, names, stream
 from pulsenet._torch.precision import kept_in_fp32
@@ -17,6 +18,7 @@ from pulsenet._torch.snapshot import MemoryFile, Snapshot
 from pulsenet._torch.weights import ADAPTER_FILE, MODEL_FILE, Weights, of_tensors
 
 T = TypeVar("T")
+OpenFiles = Callable[[], AbstractContextManager[dict[str, int]]]
 
 
 class Outbox:
@@ -56,16 +58,26 @@ class Outbox:
             assert self._snapshot
             ranks.on_each(partial(self._snapshot.take, weights))
 
-    def send(self, publish: Callable[[dict[str, int], frozenset[str]], T]) -> T:
+    def send(self, publish: Callable[[OpenFiles, frozenset[str]], T]) -> T:
         """Hand the files and the FP32 names to `publish` on rank 0. Every rank must call this."""
         snapshot = self._snapshot
         assert snapshot
         others = {name: file.descriptor for name, file in self._metadata_files.items()}
-        return assembly.lend(
-            self._ranks,
-            snapshot,
-            lambda file: publish({**others, self._file_name: file}, snapshot.fp32),
-        )
+
+        @contextmanager
+        def open_files(open_file: assembly.OpenFile) -> Iterator[dict[str, int]]:
+            with open_file() as file:
+                yield {**others, self._file_name: file}
+
+        try:
+            return assembly.lend(
+                self._ranks,
+                snapshot,
+                lambda file: publish(partial(open_files, file), snapshot.fp32),
+            )
+        except WaitTimeoutError:
+            self._snapshot = None  # A frozen node may wake and read on, so it must not be refilled.
+            raise
 
     def _collect(
         self, given: Any, cast: str | None, as_adapter: bool, replicas: Replicas

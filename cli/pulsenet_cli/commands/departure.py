@@ -6,27 +6,36 @@ from typing import Annotated
 
 from typer import Option
 
+from pulsenet._client import waits
 from pulsenet._client.connection import Client
 from pulsenet._errors import NoNodeError, PulsenetError, WaitTimeoutError
 from pulsenet._format import control
 from pulsenet._wording import listed
 from pulsenet_cli.commands.node import chosen_folders
 from pulsenet_cli.config.flags import with_settings
-from pulsenet_cli.config.options import DataDir, Json
+from pulsenet_cli.config.options import DataDir, Json, Linger
 from pulsenet_cli.config.sources import Chosen
 from pulsenet_cli.output import terminal
 
 _PATIENCE_SECONDS = 60
+_LINGER_SECONDS = 60
 
 
-def stop(data_dir: DataDir = None, as_json: Json = False) -> None:
-    """Stop the node. Returns once it has exited."""
-    client = Client(data_dir)
-    _stop(client)
+def stop(linger: Linger = None, data_dir: DataDir = None, as_json: Json = False) -> None:
+    """Stop the node, once its peers can do without it. Returns once it has exited."""
+    client = Client(data_dir, show_note=terminal.note)
+    _stop(client, _LINGER_SECONDS if linger is None else linger)
     terminal.result(as_json, {"stopped": True}, [f"The node in {client.data_dir} has stopped."])
 
 
-def _stop(client: Client) -> None:
+def _stop(client: Client, linger: float = _LINGER_SECONDS) -> None:
+    with client.connect(0) as connection:
+        try:
+            waits.linger(client, connection, waits.Deadline(linger), expects_peer=False)
+        except (NoNodeError, WaitTimeoutError):
+            raise
+        except PulsenetError:
+            pass  # A node that is too old to linger is stopped all the same, for its upgrade.
     with client.connect(0) as connection:
         client.ask(connection, control.Stop(), control.Stopping, _PATIENCE_SECONDS)
         try:
@@ -56,7 +65,7 @@ def leave(
     if not is_member and not (purge and weights.is_dir()):
         raise NoNodeError(f"{data} holds no node. Name the node's folder with --data-dir.")
     with suppress(NoNodeError):
-        client = Client(data)
+        client = Client(data, show_note=terminal.note)
         node = client.call(control.GetStatus(), control.Status, silence=_PATIENCE_SECONDS)
         weights = Path(node.weights_dir or weights)
         _stop(client)

@@ -11,7 +11,7 @@ from pulsenet._checkpoint.selection import main_snapshot
 from pulsenet._errors import UsageError
 from pulsenet._format import control, limits
 from pulsenet._format.ticket import Ticket, decode_ticket
-from pulsenet._os.control_socket import data_folder
+from pulsenet._os.control_socket import data_folder, mark_starting
 from pulsenet._os.files import read_text
 from pulsenet_cli.config.flags import with_settings
 from pulsenet_cli.config.sources import Chosen, Precedence, chosen_budget
@@ -104,9 +104,8 @@ def _run(chosen: Chosen, ticket: Ticket | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # A stop during the start is no failure.
     settings = _settings(chosen)
 
-    from pulsenet_daemon import process
-
     def greet(status: control.Status) -> None:
+        starting.close()
         lines = [
             f"{status.name} is running as {settings.role}, on channel {status.channel[:8]}.",
             *(f"Address: {address}" for address in status.addresses),
@@ -121,5 +120,7 @@ def _run(chosen: Chosen, ticket: Ticket | None) -> None:
             ]
         terminal.note(*lines)
 
-    with terminal.ProgressBar() as bar:
+    with mark_starting(settings.data_dir) as starting, terminal.ProgressBar() as bar:
+        from pulsenet_daemon import process  # On a busy host, this is most of the start.
+
         process.run(settings, ticket, greet, bar.show)

@@ -24,6 +24,12 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Timeout = Annotated[
     float | None, parsed("SECONDS", parse_seconds, "Give up after this long, such as 60 or 5m.")
 ]
+Linger = Annotated[
+    float | None,
+    parsed(
+        "SECONDS", parse_seconds, "How long a trainer waits for peers to fetch.", show_default="60"
+    ),
+]
 Fleet = Annotated[
     float | None,
     parsed("FRACTION", parse_share, "Wait for this share of inference peers, such as 0.9 or 90%."),

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from pulsenet._format import control
 from pulsenet._format.messages import Message
 from pulsenet._store.chain import Chain
 from pulsenet_daemon.api.locator import Locator
-from pulsenet_daemon.api.waits import wait
+from pulsenet_daemon.api.waits import Tell, linger, wait
 from pulsenet_daemon.mesh.mesh import Mesh
+from pulsenet_daemon.status.fleet import Census
 from pulsenet_daemon.status.reporter import Reporter
 from pulsenet_daemon.sync.reconciler import Reconciler
 from pulsenet_daemon.trainer.invitations import invite, revoke
@@ -31,13 +32,20 @@ class Handlers:
     reporter: Reporter
     locator: Locator
     trainer: Trainer | None
+    census: Census = field(default_factory=Census)
 
     async def respond(
-        self, request: control.Request, descriptors: Mapping[str, int], held: ExitStack
+        self,
+        request: control.Request,
+        descriptors: Mapping[str, int],
+        held: ExitStack,
+        tell: Tell = lambda _: None,
     ) -> Message:
         """Answer a request. What it puts in `held` is closed when the client hangs up."""
-        locate = partial(self.locator.locate, held)
+        locate = partial(self.locator.locate, held, tell)
         match request:
+            case control.Ping():
+                return control.Pong()
             case control.GetStatus():
                 await self.mesh.roster.gather()
                 return self.reporter.status()
@@ -55,7 +63,13 @@ class Handlers:
             case control.Recover():
                 return await self._trainer("recover").recover()
             case control.Wait():
-                return await wait(self.reporter.health, self.mesh.roster, request)
+                return await wait(
+                    self.reporter.health, self.mesh.roster, self.census, request, tell
+                )
+            case control.Linger():
+                return await linger(
+                    self.reporter.health, self.mesh.roster, self.data_dir, request, tell
+                )
             case control.Locate():
                 record, folder = await locate(request)
                 return control.Located(record, str(folder.path), folder.manifest.encode())

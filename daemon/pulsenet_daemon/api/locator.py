@@ -13,7 +13,7 @@ from pulsenet._format.holdings import Holdings
 from pulsenet._format.record import Record
 from pulsenet._os import lease
 from pulsenet._store.replica import Copy, Replica
-from pulsenet_daemon.api.waits import until_clear
+from pulsenet_daemon.api.waits import Tell, until_clear
 from pulsenet_daemon.status.health import Health
 from pulsenet_daemon.sync.reconciler import Reconciler
 from pulsenet_daemon.tasks import Changes
@@ -26,12 +26,12 @@ class Locator:
     reconciler: Reconciler
     changes: Changes
 
-    async def locate(self, held: ExitStack, request: Locate) -> tuple[Record, Folder]:
+    async def locate(self, held: ExitStack, tell: Tell, request: Locate) -> tuple[Record, Folder]:
         def hold(folder: Folder) -> None:
             if (descriptor := lease.hold(folder.path)) is not None:
                 held.callback(os.close, descriptor)
 
-        current = await self._untouched_copy(request)
+        current = await self._untouched_copy(request, tell)
         if not request.version or request.version == current.record.version:
             hold(current.folder)
             return current.record, current.folder
@@ -42,7 +42,7 @@ class Locator:
             f"This node has {_versions_kept(self.replica.holdings)}."
         )
 
-    async def _untouched_copy(self, request: Locate) -> Copy:
+    async def _untouched_copy(self, request: Locate, tell: Tell) -> Copy:
         """The current copy, once its stamps are checked. The loop checks only between its jobs."""
         health, replica, suspect = self.health, self.replica, None
         began, reported = trio.current_time(), request.damaged
@@ -57,7 +57,7 @@ class Locator:
 
         while True:
             left = request.timeout and max(began + request.timeout - trio.current_time(), 0)
-            await until_clear(self.changes, obstacle, left)
+            await until_clear(self.changes, obstacle, left, tell)
             if copy := replica.current:
                 is_touched = copy.stamps != await trio.to_thread.run_sync(copy.folder.stamps)
                 if not is_touched and str(copy.folder.path) != reported:

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -67,14 +68,17 @@ async def _attend(
         return
 
     result: messages.Message | None = None
-    answered = trio.Event()
+    answered, notes = trio.Event(), deque[str]()
 
     async def send_replies() -> None:
         shown = None
-        while result is None:
+        while result is None or notes:
             with trio.move_on_after(_PROGRESS_SECONDS):
                 await answered.wait()
-            if result is None and (progress := activity.progress) and progress != shown:
+            if notes:
+                note = control.sendable(notes.popleft())
+                await stream.send_all(control.frame(control.Progress("Waiting", 0, 0, note)))
+            elif result is None and (progress := activity.progress) and progress != shown:
                 await stream.send_all(control.frame(shown := progress))
         await stream.send_all(control.frame(result))
         if isinstance(result, control.Stopping):
@@ -85,7 +89,7 @@ async def _attend(
         nonlocal result
         try:
             with explained():
-                result = await handlers.respond(request, descriptors, held)
+                result = await handlers.respond(request, descriptors, held, notes.append)
         except PulsenetError as error:
             result = control.Failure.of(error)
         except Exception as error:

@@ -3,23 +3,31 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import trio
 
 from pulsenet._errors import WaitTimeoutError
-from pulsenet._format.control import Reached, Wait
+from pulsenet._format.control import Linger, Reached, Wait, sendable
 from pulsenet_daemon.mesh.roster import Roster, status_of
-from pulsenet_daemon.status.fleet import shortfall
+from pulsenet_daemon.status.fleet import Census, departures, dependants, left_behind, shortfall
 from pulsenet_daemon.status.health import Health
 from pulsenet_daemon.tasks import Changes
 
-Obstacle = Callable[[], str | None]  # What still stands in the way, in words for a timeout.
+Obstacle = Callable[[], str | None]  # What still stands in the way, in words for the user.
+Tell = Callable[[str], None]  # Gives the client a note while its request is under way.
+
+_FIRST_NOTE_SECONDS, _NOTE_SECONDS = 5, 60
+_COUNTING = "The fleet is still being counted."
 
 
-async def wait(health: Health, roster: Roster, request: Wait) -> Reached:
+async def wait(
+    health: Health, roster: Roster, census: Census, request: Wait, tell: Tell
+) -> Reached:
     """Wait, and return the version that this node has, or that the fleet was to have."""
     for_fleet = request.fleet is not None or request.min_peers is not None
-    target = request.version
+    target, seen = request.version, census.fleet
 
     def obstacle() -> str | None:
         nonlocal target
@@ -30,29 +38,75 @@ async def wait(health: Health, roster: Roster, request: Wait) -> Reached:
         if request.ready and (unready := health.unreadiness()):
             return unready
         if for_fleet:
-            return _fleet_shortfall(health, roster, target, request)
+            return fleet_shortfall(target)
         is_lag_allowed = request.ready and request.version is None
         return None if is_lag_allowed else health.lack(health.had, target)
 
-    await until_clear(roster.changes, obstacle, request.timeout)
+    def fleet_shortfall(version: int) -> str | None:
+        nonlocal seen
+        roster.watch()
+        if not health.is_in_touch:
+            return f"This node cannot see the fleet. {health.condition()[1]}"
+        if not roster.has_gathered:
+            return _COUNTING
+        census.take([status_of(roster.own(), time.time()), *roster.statuses()])
+        if gone := departures(seen, census.fleet, version):
+            tell(gone)
+        seen = census.fleet
+        counted = census.counted(request.min_peers) if request.without_newcomers else seen
+        return shortfall(counted, version, request.fleet, request.min_peers)
+
+    await until_clear(roster.changes, obstacle, request.timeout, tell)
     version = (target if for_fleet else health.had) or 0
     caveat = health.unconfirmed() if request.version is None else None
-    return Reached(version, [f"This may not be the newest version. {caveat}"] if caveat else [])
+    notes = [f"This may not be the newest version. {caveat}"] if caveat else []
+    behind = left_behind(seen, version) if for_fleet else None
+    return Reached(version, [*notes, behind] if behind else notes)
 
 
-async def until_clear(changes: Changes, obstacle: Obstacle, timeout: float | None) -> None:
-    with trio.move_on_after(math.inf if timeout is None else timeout):
-        await changes.until(lambda: obstacle() is None)
-    if found := obstacle():
-        raise WaitTimeoutError(f"Timed out. {found}".strip())
+async def linger(
+    health: Health, roster: Roster, data_dir: Path, request: Linger, tell: Tell
+) -> Reached:
+    """Wait until every member in touch has the trainer's head, or can get it from another."""
+    head = health.replica.store.chain.head_version if health.trainer else 0
+
+    def is_shared() -> bool:
+        return any((peer.version or 0) >= head for peer in roster.statuses())
+
+    def obstacle() -> str | None:
+        if lacking := dependants(roster.statuses(), head):
+            return lacking
+        if not roster.has_gathered:
+            return _COUNTING
+        return f"No peer has version {head}." if request.expects_peer and not is_shared() else None
+
+    if not head:
+        return Reached(0, [])
+    with suppress(WaitTimeoutError):
+        await until_clear(roster.changes, obstacle, request.timeout, tell)
+    if not is_shared():
+        notes = [
+            f"No other node has version {head}. It is kept in {sendable(str(data_dir))}: "
+            "run `pulsenet serve` there for peers to fetch it."
+        ]
+    elif lacking := dependants(roster.statuses(), head):
+        notes = [f"The node waits no longer. {lacking} If they stay behind, run it again."]
+    else:
+        notes = []
+    return Reached(head, notes)
 
 
-def _fleet_shortfall(health: Health, roster: Roster, version: int, request: Wait) -> str | None:
-    roster.watch()
-    if not health.is_in_touch:
-        return f"This node cannot see the fleet. {health.condition()[1]}"
-    if not roster.has_gathered:
-        return "The fleet is still being counted."
-    members = status_of(roster.own(), time.time()), *roster.statuses()
-    fleet = [member for member in members if member.role == "inference"]
-    return shortfall(fleet, version, request.fleet, request.min_peers)
+async def until_clear(
+    changes: Changes, obstacle: Obstacle, timeout: float | None, tell: Tell
+) -> None:
+    end = trio.current_time() + (math.inf if timeout is None else timeout)
+    pause = _FIRST_NOTE_SECONDS
+    while True:
+        with trio.move_on_at(min(end, trio.current_time() + pause)):
+            await changes.until(lambda: obstacle() is None)
+        if (found := obstacle()) is None:
+            return
+        if trio.current_time() >= end:
+            raise WaitTimeoutError(f"Timed out. {found}".strip())
+        tell(f"Still waiting. {found}".strip())
+        pause = _NOTE_SECONDS

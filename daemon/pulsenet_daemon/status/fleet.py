@@ -3,8 +3,26 @@
 from collections.abc import Sequence
 
 from pulsenet._format.control import OUT_OF_TOUCH, PeerStatus
+from pulsenet._wording import listed
 
 _MOST_NAMED = 10
+
+
+class Census:
+    """The fleet as the last wait found it, and which of its peers have ever served a version."""
+
+    def __init__(self) -> None:
+        self.fleet: Sequence[PeerStatus] = ()
+        self._have_served: set[str] = set()
+
+    def take(self, members: Sequence[PeerStatus]) -> None:
+        self.fleet = [member for member in members if member.role == "inference"]
+        self._have_served = {p.id for p in self.fleet if had(p) or p.id in self._have_served}
+
+    def counted(self, min_peers: int | None) -> Sequence[PeerStatus]:
+        """The fleet without its newcomers, unless there are too few peers without them."""
+        veterans = [peer for peer in self.fleet if peer.id in self._have_served]
+        return veterans if len(veterans) >= (min_peers or 1) else self.fleet
 
 
 def shortfall(
@@ -13,17 +31,36 @@ def shortfall(
     """Who lacks the version, or None if that share of the fleet and that many peers have it."""
     if not fleet:
         return "No inference peer is in touch. Start one with `pulsenet join`."
-    laggards = [peer for peer in fleet if (had(peer) or 0) < version]
+    laggards = _laggards(fleet, version)
     have = len(fleet) - len(laggards)
     if have / len(fleet) >= (share or 0) and have >= (min_peers or 1):
         return None
     lines = [f"{have} of the {len(fleet)} inference peers have version {version}."]
     if len(fleet) < (min_peers or 1):
         lines.append(f"At least {min_peers} are wanted. Start more with `pulsenet join`.")
-    lines += map(_describe, laggards[:_MOST_NAMED])
-    if others := len(laggards[_MOST_NAMED:]):
-        lines.append(f"{others} more lag. `pulsenet status` lists them.")
-    return " ".join(lines)
+    return " ".join([*lines, *_named(laggards)])
+
+
+def departures(before: Sequence[PeerStatus], now: Sequence[PeerStatus], version: int) -> str | None:
+    """Who has dropped out of the fleet without the version, if anybody."""
+    here = {peer.id for peer in now}
+    gone = [peer.name for peer in _laggards(before, version) if peer.id not in here]
+    if not gone:
+        return None
+    return f"Gave up on these, which left the fleet without version {version}: {listed(gone)}."
+
+
+def left_behind(fleet: Sequence[PeerStatus], version: int) -> str | None:
+    """Who still lacks the version when a wait is over, if anybody."""
+    if not (laggards := _laggards(fleet, version)):
+        return None
+    return " ".join([f"Went on before these had version {version}.", *_named(laggards)])
+
+
+def dependants(members: Sequence[PeerStatus], version: int) -> str | None:
+    """Which neighbours have yet to fetch the version. Any other member is linked through them."""
+    names = [each.name for each in members if each.is_neighbour and (each.version or 0) < version]
+    return f"These have yet to fetch version {version}: {listed(names)}." if names else None
 
 
 def had(peer: PeerStatus) -> int | None:
@@ -33,6 +70,17 @@ def had(peer: PeerStatus) -> int | None:
 def shown_state(peer: PeerStatus) -> str:
     """A member's state, or "offline" for one that has gone, whose last state would mislead."""
     return "offline" if peer.reason == OUT_OF_TOUCH else peer.state
+
+
+def _laggards(fleet: Sequence[PeerStatus], version: int) -> list[PeerStatus]:
+    return [peer for peer in fleet if (had(peer) or 0) < version]
+
+
+def _named(laggards: Sequence[PeerStatus]) -> list[str]:
+    lines = [*map(_describe, laggards[:_MOST_NAMED])]
+    if others := len(laggards[_MOST_NAMED:]):
+        lines.append(f"{others} more lag. `pulsenet status` lists them.")
+    return lines
 
 
 def _describe(peer: PeerStatus) -> str:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
-from itertools import filterfalse
+from itertools import filterfalse, islice
 
 import trio
 
@@ -39,6 +39,7 @@ from pulsenet_daemon.trainer.watch.watcher import Watcher
 
 log = logging.getLogger("pulsenet.node")
 
+_REPEAT_DEPTH = 1000  # Versions that others may publish before a client repeats its request.
 
 Locator = Callable[[control.Locate], Awaitable[tuple[Record, Folder]]]
 
@@ -86,10 +87,14 @@ class Trainer:
     ) -> control.Publication:
         dtype = parse_dtype(request.dtype)
         async with self._turn():
+            if request.is_repeat and (made := await self._made_for(request.request_id)):
+                return control.Publication(made, [])
             kept = frozenset(request.fp32)
             view = await trio.to_thread.run_sync(SourceView, descriptors, dtype, self.base, kept)
             await trio.to_thread.run_sync(self._check_whole, view)
-            return await self._publish(dtype, view, request.step, request.labels, request.budget)
+            return await self._publish(
+                dtype, view, request.step, request.labels, request.budget, request.request_id
+            )
 
     async def rollback(self, version: int, locate: Locator) -> control.Publication:
         async with self.publishing:
@@ -129,6 +134,15 @@ class Trainer:
                 await self._recovery.until_due()
                 await self._attempt(is_due=True)
                 await trio.sleep(backoff.next_pause())
+
+    async def _made_for(self, request_id: bytes | None) -> Record | None:
+        """The version that was signed for a request before the node last stopped, if any."""
+        recent = islice(self._chain.everything(), _REPEAT_DEPTH)
+        found = (record for record in recent if record.request_id == request_id)
+        made = await trio.to_thread.run_sync(lambda: next(found, None))
+        if made and self._settings.key_file:
+            await self._handover.until_saved(made.version)
+        return made
 
     def _check_whole(self, view: SourceView) -> None:
         """Refuse what would load as another model. A watched folder has its marker to go by."""
@@ -176,13 +190,20 @@ class Trainer:
         step: int | None,
         labels: Mapping[str, str],
         budget: Budget = NO_BUDGET,
+        request_id: bytes | None = None,
     ) -> control.Publication:
         if not source.layout.tensors:
             raise PulsenetError("The checkpoint has no tensors. Save the model again.")
         await trio.to_thread.run_sync(rivals.check_layout, source.saved)
         budget = budget.over(self._settings.budget)
         offer = Offer(
-            source, step, check_labels(labels), None, self._settings.refuse_nonfinite, budget
+            source,
+            step,
+            check_labels(labels),
+            None,
+            self._settings.refuse_nonfinite,
+            budget,
+            request_id,
         )
         done = await self._signer.sign(offer)
         hints = [] if dtype else casting_hints(done.record, source.layout)

@@ -120,9 +120,9 @@ class Cluster:
         return node
 
 
-async def ask(node, request, descriptors=None):
+async def ask(node, request, descriptors=None, tell=lambda note: None):
     with explained(), ExitStack() as held:
-        return await node.handlers.respond(request, descriptors or {}, held)
+        return await node.handlers.respond(request, descriptors or {}, held, tell)
 
 
 async def invite(trainer, name=None, seconds=None):

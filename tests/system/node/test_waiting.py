@@ -1,9 +1,12 @@
 """A wait returns when it should, and on a timeout says who lags and why."""
 
+import msgspec
 import pytest
 import trio
 
 from pulsenet import WaitTimeoutError
+from pulsenet._checkpoint.selection import select
+from pulsenet._checkpoint.source import open_all
 from pulsenet._format import control
 from system.node.cluster import ask, wait
 
@@ -25,6 +28,99 @@ async def test_a_lost_peer_is_named_and_then_stops_counting(cluster, autojump_cl
     with pytest.raises(WaitTimeoutError, match=r"1 of the 2.*lost has version 1\. It is out of"):
         await wait(trainer, fleet=1)
     assert await wait(trainer, fleet=1, timeout=40) == 2
+
+
+async def test_a_wait_says_whom_it_waits_for_and_whom_it_gives_up_on(cluster, autojump_clock):
+    trainer, _, lost = await cluster.trainer(), await cluster.peer(), await cluster.peer("lost")
+    await cluster.publish(trainer)
+    await wait(trainer, fleet=1, min_peers=2)
+    await cluster.stop(lost)
+    await cluster.publish(trainer)
+    (note,) = (await ask(trainer, control.Wait(None, 0.5, None, False, 5))).notes
+    assert note.startswith("Went on before these had version 2. lost has version 1.")
+    await ask(trainer, control.Wait(None, 1, None, False, None), tell=(told := []).append)
+    waiting, given_up = told
+    assert waiting.startswith("Still waiting. 1 of the 2") and "lost has version 1" in waiting
+    assert given_up == "Gave up on these, which left the fleet without version 2: lost."
+
+
+async def test_a_peer_that_left_between_two_waits_is_named_once(cluster, autojump_clock):
+    trainer, _, lost = await cluster.trainer(), await cluster.peer(), await cluster.peer("lost")
+    await cluster.publish(trainer)
+    await wait(trainer, fleet=1, min_peers=2)
+    await cluster.stop(lost)
+    await trio.sleep(40)
+    told = []
+    for _ in range(2):
+        await cluster.publish(trainer)
+        await ask(trainer, control.Wait(None, 1, None, False, 1), tell=told.append)
+    assert told == ["Gave up on these, which left the fleet without version 2: lost."]
+
+
+async def test_a_newcomer_can_be_left_out_until_it_has_served(cluster, autojump_clock):
+    serving = {"veteran": 1, "new": None}
+
+    async def peer(name):
+        node = await cluster.peer(name)
+        node.reporter.engines = type("Engine", (), {"serving": property(lambda _: serving[name])})()
+        await trio.sleep(5)
+
+    async def notes(version, min_peers=None):
+        return (await ask(trainer, control.Wait(version, 1, min_peers, False, 3, True))).notes
+
+    trainer = await cluster.trainer()
+    await cluster.publish(trainer)
+    await peer("new")
+    with pytest.raises(WaitTimeoutError, match="new serves no version"):
+        await notes(1)
+    await peer("veteran")
+    assert "new serves no version" in (await notes(1))[0]
+    for waiting in wait(trainer, fleet=1), notes(1, min_peers=2):
+        with pytest.raises(WaitTimeoutError, match="new serves no version"):
+            await waiting
+
+    serving["new"] = 1
+    assert await wait(trainer, fleet=1) == 1
+    serving.update(veteran=2, new=None)
+    await cluster.publish(trainer, pause=5)
+    with pytest.raises(WaitTimeoutError, match="new serves no version"):
+        await notes(2)
+
+
+async def test_a_trainer_lingers_for_every_neighbour_that_lacks_the_head(cluster, autojump_clock):
+    trainer, _, slow = await cluster.trainer(), await cluster.peer(), await cluster.peer("slow")
+    await cluster.publish(trainer, pause=5)
+    async with slow.reconciler._lock:
+        await cluster.publish(trainer)
+        (note,) = (await ask(trainer, control.Linger(20, True))).notes
+        assert "These have yet to fetch version 2: slow." in note
+    assert (await ask(trainer, control.Linger(None, True))).notes == []
+    assert slow.status().version == 2
+
+
+async def test_a_restarted_trainer_lingers_until_its_peers_have_linked(cluster, autojump_clock):
+    trainer, peer = await cluster.trainer(), await cluster.peer()
+    await cluster.publish(trainer, pause=15)
+    await cluster.stop(peer)
+    await cluster.publish(trainer)
+    await cluster.stop(trainer)
+    async with trio.open_nursery() as nursery:
+        trainer = await cluster.trainer()
+        nursery.start_soon(cluster.peer)
+        assert (await ask(trainer, control.Linger(None, False))).notes == []
+
+
+async def test_a_repeated_publish_is_signed_once(cluster, autojump_clock):
+    trainer = await cluster.trainer()
+    with open_all(select(cluster.run.step()).files) as files:
+        request = control.Publish(list(files), 7, {}, request_id=b"a")
+        made = (await ask(trainer, request, files)).record
+        await cluster.publish(trainer)
+        await cluster.stop(trainer)
+        trainer, repeat = await cluster.trainer(), msgspec.structs.replace(request, is_repeat=True)
+        assert (await ask(trainer, repeat, files)).record == made
+        unsigned = msgspec.structs.replace(repeat, request_id=b"b")
+        assert (await ask(trainer, unsigned, files)).record.version == 3
 
 
 async def test_a_restarted_peer_asks_for_the_head_before_it_claims_to_have_it(

@@ -29,6 +29,8 @@ from torch.distributed.tensor import (
 )
 
 import pulsenet
+from pulsenet._client import connection
+from pulsenet._format import control
 from pulsenet._torch import ranks
 from system.trainers import models
 from system.trainers.bits import bits
@@ -209,6 +211,21 @@ def the_nodes_refusal_reaches_a_rank_that_never_looks(publisher):
     with pytest.raises(pulsenet.PulsenetError, match="NaN"):
         publisher.publish(good)
     assert publisher.publish(good).total == 12
+
+
+def a_publish_that_is_cut_off_is_sent_again(publisher):
+    def send_or_die(link, request, descriptors):
+        if isinstance(request, control.Publish) and not request.is_repeat:
+            os.write(descriptors[-1], b"half")  # A mock node ends in the middle of a pull.
+            raise EOFError
+        send(link, request, descriptors)
+
+    model, send = sharded(torch.nn.Linear(3, 5)), connection._send
+    first = publisher.publish(model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(connection, "_send", send_or_die)
+        again = publisher.publish(model)
+    assert (again.version, again.hash) == (first.version + 1, first.hash)
 
 
 def the_guides_example_runs(publisher):

@@ -65,6 +65,20 @@ def test_a_budget_limits_all_versions_but_the_first_and_the_last(
     assert bits(AutoModelForCausalLM.from_pretrained(current)) == bits(model, torch.bfloat16)
 
 
+def test_only_the_first_wait_counts_newcomers(node, tmp_path, monkeypatch):
+    def wait(client, version, timeout, fleet, min_peers, without_newcomers, startup):
+        asked.append((fleet, min_peers, without_newcomers))
+
+    asked = []
+    monkeypatch.setattr("pulsenet._client.waits.wait", wait)
+    grpo(
+        models.dense(), tmp_path, [pulsenet.PublishCallback(node, min_peers=2)], max_steps=1
+    ).train()
+    assert asked == [(None, 2, False), (None, 2, True)]
+    with pytest.raises(pulsenet.UsageError, match="number of peers"):
+        pulsenet.PublishCallback(node, min_peers=0.5)
+
+
 def test_training_on_policy_stops_if_the_fleet_does_not_follow(node, tmp_path, caplog):
     callback = pulsenet.PublishCallback(node, fleet=1, timeout=0.1)
     with pytest.raises(pulsenet.WaitTimeoutError):

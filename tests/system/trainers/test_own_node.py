@@ -13,6 +13,8 @@ import torch
 
 import pulsenet
 from checkpoints import Run
+from pulsenet._client import connection
+from pulsenet._format import control
 from system.commands.shell import LOOPBACK, PATIENCE_SECONDS
 
 _TRAINER = """
@@ -42,7 +44,8 @@ def test_the_node_ends_with_its_trainer_but_not_before(tmp_path, how, last_words
         os.killpg(trainer.pid, how)  # As a terminal does.
         assert trainer.communicate(timeout=PATIENCE_SECONDS)[0] == last_words
         assert select.select([node], [], [], PATIENCE_SECONDS)[0]
-    assert not (tmp_path / "node/node.sock").exists()
+    # A node that is stopped bids its peers farewell and tidies up. One that is killed does neither.
+    assert (tmp_path / "node/node.sock").exists() == (how == signal.SIGKILL)
 
 
 def kill(process):
@@ -57,6 +60,42 @@ def test_with_no_peer_closing_gives_up_and_says_where_the_head_is(tmp_path, capl
         publisher.publish({"a": torch.ones(2)}, block=False)
     assert f"No other node has version 1. It is kept in {tmp_path}" in caplog.text
     assert not (tmp_path / "node.sock").exists()
+
+
+def test_a_publish_is_made_once_whenever_its_node_ends(tmp_path, monkeypatch):
+    send, receive, faults = connection._send, connection._receive, []
+
+    def end(how):
+        (process := publisher._node._process).send_signal(how)
+        process.wait(PATIENCE_SECONDS)
+
+    def send_to_the_dying(link, request, descriptors):
+        if isinstance(request, control.Publish) and faults == ["before"]:
+            faults[0] = "after"
+            end(signal.SIGTERM)
+        send(link, request, descriptors)
+
+    def lose_the_reply(link, kind):
+        reply = receive(link, kind)
+        if isinstance(reply, control.Publication) and faults == ["after"]:
+            faults.clear()
+            end(signal.SIGKILL)
+            raise EOFError
+        return reply
+
+    monkeypatch.setattr(connection, "_send", send_to_the_dying)
+    monkeypatch.setattr(connection, "_receive", lose_the_reply)
+    publisher = pulsenet.Publisher(tmp_path, serve=LOOPBACK, linger=0)
+    with pytest.raises(MemoryError), publisher:
+        faults.append("before")
+        outcomes = [publisher.publish({"a": torch.ones(2)}, step=n, block=False) for n in (7, 8)]
+        assert [(each.result().version, each.result().step) for each in outcomes] == [
+            (1, 7),
+            (2, 8),
+        ]
+        assert not faults
+        raise MemoryError
+    assert (tmp_path / "node.sock").exists()  # It bade no farewell.
 
 
 def test_a_bad_option_is_refused_in_the_nodes_words(tmp_path):

@@ -32,6 +32,7 @@ SCENES = [
     "an_error_reaches_every_rank",
     "an_error_is_told_while_the_others_wait_in_a_collective",
     "the_nodes_refusal_reaches_a_rank_that_never_looks",
+    "a_publish_that_is_cut_off_is_sent_again",
     "the_guides_example_runs",
 ]
 DEATH = "a_rank_that_dies_leaves_an_error_and_no_version"
