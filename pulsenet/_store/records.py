@@ -21,6 +21,11 @@ class RecordFiles:
         for group in _numbers(folder)[:1]:
             files.sync(self._group(group))
 
+    @property
+    def were_written(self) -> bool:
+        """Whether a record has ever been stored here, even if all have since gone."""
+        return bool(_numbers(self._folder))
+
     def versions(self, newest: int = 2**62) -> Iterator[int]:
         """The versions that have a file, from `newest` down."""
         for group in _numbers(self._folder):

@@ -53,13 +53,14 @@ class Replica:
         self.in_demand: Set[int] = set()  # What neighbours are downloading. Set it at any time.
         self.store = Store(data_dir / "store", channel)
         self.copies = Copies(weights_dir)
-        # If the position is lost, the copies still show how far the node had got.
-        newest = min(max(map(version_of, self.copies.paths()), default=0), self.store.chain.highest)
         linked = min(self.copies.linked_version, self.store.chain.highest)
         position = home.read_position(data_dir)
-        self.position = position.version or newest
+        self.position = position.version or self._position_shown()
         if position.version > linked or position.boot != home.boot_id():
             self.copies.link.point_at(None)  # It is stale, or a power cut may have torn the copy.
+        if self.position > max(position.version, self.store.chain.highest):
+            with suppress(OSError):  # Only the link showed it.
+                home.save_position(data_dir, self.position)
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.
         self._stock = Holdings()
         self._resumed = False
@@ -165,6 +166,15 @@ class Replica:
         anchors = offered(self.store.whole_anchors(), self.in_demand)
         self._stock = holdings_of(copies, anchors, self.store.patches.roots())
         self.store.merges.take_stock()
+
+    def _position_shown(self) -> int:
+        """How far the weights folder shows that the node had got, for when the position is lost.
+
+        A copy may be unsigned or another channel's. The link cannot, as a first start removes it.
+        """
+        chain = self.store.chain
+        newest = min(max(map(version_of, self.copies.paths()), default=0), chain.highest)
+        return max(newest, self.copies.linked_version if chain.files.were_written else 0)
 
     def _parts(self) -> list[Part]:
         patches = [Part(PATCH, version) for version in sorted(self.store.patches.roots())]

@@ -225,6 +225,48 @@ async def test_nor_does_it_when_the_record_is_damaged_and_the_link_has_gone(
     await cluster.expect(peer, 3, seconds=20)
 
 
+def lose_the_last_record_and_the_position(node):
+    stored(node, "records")[-1].unlink()
+    flip_byte(node.settings.data_dir / "position")
+
+
+async def test_nor_when_the_record_has_gone_too(cluster, autojump_clock):
+    trainer, peer = await following(cluster)
+    for node in trainer, peer:
+        await cluster.stop(node)
+    lose_the_last_record_and_the_position(peer)
+    peer = await cluster.peer()
+    await trio.sleep(5)
+    assert peer.status().version is None
+    await cluster.trainer()
+    await cluster.expect(peer, 3, seconds=20)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+async def test_a_trainer_that_lost_its_last_record_and_its_position_needs_no_recovery(
+    cluster, autojump_clock, steps
+):
+    trainer, peer = await following(cluster, steps=steps)
+    for node in trainer, peer:
+        await cluster.stop(node)
+    lose_the_last_record_and_the_position(trainer)
+    with pytest.raises(PulsenetError, match=f"record of version {steps} is damaged"):
+        await cluster.publish(trainer := await cluster.trainer())
+    await cluster.stop(trainer)
+    trainer, peer = await cluster.trainer(), await cluster.peer()
+    await cluster.expect(trainer, seconds=20)
+    assert (await cluster.publish(trainer)).version == steps + 1
+    await cluster.expect(peer)
+
+
+async def test_the_weights_folder_of_another_channel_gives_no_position(cluster, autojump_clock):
+    trainer, _ = await following(cluster)
+    await cluster.stop(trainer)
+    shutil.copytree(trainer.settings.weights_dir, cluster.folder / "new/weights", symlinks=True)
+    await cluster.stop(await cluster.trainer("new"))
+    assert (await cluster.publish(await cluster.trainer("new"))).version == 1
+
+
 async def test_a_damaged_patch_is_fetched_again_rather_than_the_weights(cluster, autojump_clock):
     _, peer = await following(cluster)
     before = peer.mesh.transport.bytes_received
