@@ -24,7 +24,7 @@ class Record(messages.Message, frozen=True, kw_only=True):
     channel: signing.Key
     version: Version
     parent: Hash | None
-    time: Count  # Unix milliseconds, for people. No rule depends on it.
+    time: Count  # Unix milliseconds. No node's promises depend on it.
     step: Count | None
     labels: dict[str, str]
     state: Hash

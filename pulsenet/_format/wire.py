@@ -166,6 +166,7 @@ News = (
 class GetRecords(Tagged, frozen=True):
     first: Version
     last: Version
+    newest: bool = False  # The last that are held in the range, however long it is.
 
 
 class Records(Message, frozen=True):

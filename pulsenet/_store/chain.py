@@ -3,12 +3,13 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from itertools import chain, takewhile
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format import limits
 from pulsenet._format.record import Record, Signed, verify_record
+from pulsenet._store import recoveries
 from pulsenet._store.records import RecordFiles
 
 _CACHED = 1024
@@ -20,6 +21,15 @@ class ForkError(PulsenetError):
             f"The chain has forked: two different histories lead to version {version}. "
             "A trainer was restored from a backup, or two use one key. Keep one trainer, and run "
             "`pulsenet recover` on it."
+        )
+
+
+class StepBackError(PulsenetError):
+    def __init__(self, restored: int, newer: int) -> None:
+        super().__init__(
+            f"A recovery would take this node back from version {newer} to the weights of version "
+            f"{restored}, so it is not followed. Run `pulsenet recover` on the trainer again, or "
+            "publish the next version."
         )
 
 
@@ -39,6 +49,11 @@ class Chain:
     @property
     def head_version(self) -> int:
         return self.head.version if self.head else 0
+
+    @property
+    def last_recovery(self) -> Record | None:
+        head = self.head
+        return self.record(head.record.since) if head and head.record.since else None
 
     def get(self, version: int) -> Signed | None:
         head = self.head
@@ -86,6 +101,8 @@ class Chain:
                 starts_afresh = not head or signed.record.since > head.version
                 if head and not (starts_afresh or signed.follows(head)):
                     raise ForkError(signed.version)
+                if head and recoveries.goes_back(signed.record, head.record, self.record):
+                    raise StepBackError(recoveries.origin(signed.record, self.record), head.version)
                 self._write(signed, durable=True)
                 self.head, self.highest = signed, max(self.highest, signed.version)
                 if starts_afresh:
@@ -108,6 +125,41 @@ class Chain:
                 is_wanted = signed.version in self._wanted() and not self.get(signed.version)
                 if is_wanted and child and child.follows(signed):
                     self._write(signed, durable=durable)
+
+    def gap_from(self, newest: int) -> range:
+        """The newest run of versions without a file, from `newest` down. It may be empty."""
+        for held in self.files.versions(newest):
+            if held < newest:
+                return range(held + 1, newest + 1)
+            newest -= 1
+        return range(1, newest + 1)
+
+    def adopt(self, run: Sequence[Signed], durable: bool = True) -> bool:
+        """Add consecutive records from before the last recovery, unless they are of another branch.
+
+        No hash links them to the head. So they must agree with the records on either side, and
+        with the weights that the next recovery restored.
+        """
+        first, last = run[0].version, run[-1].version
+        with self._writing:
+            line = filter(None, [self.get(first - 1), *run, self.get(last + 1)])
+            if not all(child.follows(parent) for parent, child in pairwise(line)):
+                return False
+            later = self.record(self.files.first_above(last))
+            restored = later.restores if later and later.is_recovery else None
+            if later and any(s.version == restored and s.record.state != later.state for s in run):
+                return False
+            if not self.head or last >= self.head.record.since or not self.files.would_keep(first):
+                return False
+            for signed in reversed(run):
+                if not self.get(signed.version):
+                    self._write(signed, durable=durable)
+        return True
+
+    def passed_over(self) -> Record | None:
+        """The newest record that is held, if the head is a recovery of older weights than its."""
+        head = self.head
+        return recoveries.passed_over(head.record, self.everything(), self.record) if head else None
 
     def expected(self) -> Iterator[int]:
         """The versions that have a file, or had one, newest first."""

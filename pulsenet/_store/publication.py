@@ -36,6 +36,7 @@ class Offer(NamedTuple):
     must_be_finite: bool = False
     budget: Budget = NO_BUDGET
     request_id: bytes | None = None
+    is_rollback: bool = False
 
 
 class _Stored(NamedTuple):
@@ -75,6 +76,8 @@ def publish(
         is_unchanged = base is not None and base.record.state == stored.manifest.state
         flagged = should_flag(chain.history(), stored.patch_bytes, layout.dense_bytes, anchor_every)
         residual = ResidualSummary.of(offer.restores) if offer.restores else stored.residual
+        # Peers refuse a recovery that names older weights, and a rollback means to go back.
+        restores = None if recovery and offer.is_rollback else offer.restores
         record = Record(
             channel=chain.channel,
             version=version,
@@ -95,7 +98,7 @@ def publish(
             residual_max=residual.largest,
             sweep=residual.sweep,
             nonfinite=0 if is_unchanged else stored.nonfinite.total(),
-            restores=offer.restores.version if offer.restores else None,
+            restores=restores.version if restores else None,
             since=parent.record.since if parent else recovery or 0,
             request_id=offer.request_id,
         )

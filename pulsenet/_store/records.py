@@ -33,6 +33,19 @@ class RecordFiles:
                 found = _numbers(self._group(group))
                 yield from (v for v in found if v <= newest and v // _PER_FOLDER == group)
 
+    def first_above(self, version: int) -> int:
+        """The lowest version above this one that has a file, or else 0."""
+        groups = (
+            each for each in reversed(_numbers(self._folder)) if each >= version // _PER_FOLDER
+        )
+        found = (v for group in groups for v in reversed(_numbers(self._group(group))))
+        return next((v for v in found if v > version), 0)
+
+    def would_keep(self, version: int) -> bool:
+        """Whether a version's folder is among the newest, which are all that stay."""
+        newer = sum(group > version // _PER_FOLDER for group in _numbers(self._folder))
+        return newer <= limits.RECORDS_KEPT // _PER_FOLDER
+
     def read(self, version: int) -> bytes:
         return files.read_file(self._path(version), limits.RECORD_BYTES + 1)
 

@@ -50,6 +50,7 @@ class Health:
 
     def condition(self) -> tuple[State, str | None]:
         copy, count = self.replica.copy, len(list(self.mesh.neighbours))
+        passed_over = self.heads.passed_over
         facts = Facts(
             is_trainer=bool(self.trainer),
             head=self.heads.newest,
@@ -63,6 +64,8 @@ class Health:
             trainer=None if self.trainer else self.mesh.heartbeats.trainer,
             is_taken_over=bool(self.trainer and self.trainer.authority.is_unrecovered),
             last_linked=self.replica.store.chain.head_version,
+            awaited=self.trainer.awaited if self.trainer else None,
+            passed_over=passed_over.version if passed_over and self.trainer else None,
         )
         state, reason = condition(facts)
         if not facts.fault:  # A copy of this node is the cause of whatever else is wrong.

@@ -30,6 +30,8 @@ class Facts:
     trainer: str | None = None  # As its heartbeat shows it to a peer.
     is_taken_over: bool = False  # A trainer whose channel has a past that it has not found.
     last_linked: int | None = None  # The newest version whose descent has been checked.
+    awaited: int | None = None  # On a trainer, the version that its recovery could not get,
+    passed_over: int | None = None  # or that turned up after it.
 
 
 def condition(facts: Facts) -> tuple[State, str | None]:
@@ -37,11 +39,15 @@ def condition(facts: Facts) -> tuple[State, str | None]:
     trouble = f"Version {facts.version} is damaged here. " if facts.damaged else ""
     if facts.fault:
         return "stuck", trouble + facts.fault
+    if facts.awaited and (facts.head is None or facts.version == facts.head):
+        return "current" if facts.head and not facts.damaged else "waiting", _awaited(facts.awaited)
     if facts.head is None:
         return "waiting", alone or (_NO_PAST if facts.is_taken_over else _NOTHING_YET)
     if facts.version == facts.head and not facts.damaged:
         if facts.is_unserved:
             return "syncing", f"The engine is switching to version {facts.version}."
+        if facts.passed_over:
+            return "current", _passed_over(facts.passed_over)
         if alone and facts.trainer == "stopped":
             return "current", "The trainer has been stopped, and no other node is in touch."
         return "current", alone or (_TRAINER_LOST if facts.trainer == "lost" else None)
@@ -80,4 +86,19 @@ def _not_offered(head: int) -> str:
     return (
         f"No node in touch has what version {head} needs. Start one that has it, such as the "
         "trainer, or give its address with --peer."
+    )
+
+
+def _awaited(version: int) -> str:
+    return (
+        f"The recovery could not get the newest weights, of version {version} or later, and signs "
+        "no older ones. The next publish is the recovery, and is sent whole. To spare that, start "
+        "a node that has them, and run `pulsenet recover`."
+    )
+
+
+def _passed_over(version: int) -> str:
+    return (
+        f"The last recovery did not know of version {version}, and restored older weights. Run "
+        "`pulsenet recover` again, or publish the next version."
     )

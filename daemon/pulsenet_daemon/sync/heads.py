@@ -7,18 +7,16 @@ from contextlib import suppress
 import trio
 
 from pulsenet._errors import BadDataError, NewerFormatError
-from pulsenet._format import limits, messages
 from pulsenet._format.holdings import Holdings
-from pulsenet._format.record import Signed, verify_record
-from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords, Records
+from pulsenet._format.record import Record, Signed, verify_record
+from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords
 from pulsenet._os import files
-from pulsenet._store.chain import Chain, ForkError
+from pulsenet._store.chain import Chain, ForkError, StepBackError
 from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbours
+from pulsenet_daemon.sync.history import History, ask_for_records, runs_of
 from pulsenet_daemon.tasks import Changes
 
 log = logging.getLogger("pulsenet.chain")
-
-_REPLY_BYTES = (RECORDS_PER_REPLY + 1) * limits.RECORD_BYTES
 
 
 class Heads:
@@ -29,7 +27,11 @@ class Heads:
         self._extending = trio.Lock()
         self._gossiped: Signed | None = None
         self._gossiped_at = 0.0
+        self._history = History(chain, changes)
         self.fault: str | None = None
+        # Unlike `newest`, these outlast the neighbour or the gossip that brought them.
+        self.highest_seen = 0  # Not counting a neighbour's head on another branch.
+        self.other_branch_time = 0  # The signed time of the last such head.
 
     @property
     def newest(self) -> int | None:
@@ -40,6 +42,11 @@ class Heads:
             heard.append(self._gossiped.version)
         return max([self._chain.head_version, *heard]) or None
 
+    @property
+    def passed_over(self) -> Record | None:
+        """The record with the newest weights, if the head is a recovery that knew nothing of it."""
+        return self._history.passed_over
+
     def overhear(self, message: bytes) -> bool:
         try:
             signed = verify_record(self._chain.channel, message)
@@ -48,6 +55,7 @@ class Heads:
         if self._gossiped and signed.version <= self._gossiped.version:
             return False
         self._gossiped, self._gossiped_at = signed, trio.current_time()
+        self.highest_seen = max(self.highest_seen, signed.version)
         self._changes.notify()
         return True
 
@@ -57,7 +65,8 @@ class Heads:
             changed = self._changes.upcoming
             if self._gossiped and self._gossiped is not taken:
                 taken = self._gossiped
-                with suppress(ForkError, OSError):  # A neighbour's report brings these up too.
+                # A neighbour's report brings these up too.
+                with suppress(ForkError, StepBackError, OSError):
                     await self._extend([taken])
             await changed.wait()
 
@@ -66,6 +75,7 @@ class Heads:
 
         With `eager`, take a batch of older history too, so that others can check descent.
         """
+        signed = None
         try:
             own = self._chain.head
             is_own = own is not None and own.encoded == head  # As it nearly always is.
@@ -77,8 +87,9 @@ class Heads:
                 pass
             if eager:
                 await self._fill_gap(neighbour, 1, durable=False)  # No rebuild depends on these.
+            await self._history.fill_in(neighbour, wanted, oldest, eager)
             neighbour.conflict, neighbour.is_forked, self.fault = None, False, None
-        except (ForkError, NewerFormatError) as conflict:
+        except (ForkError, StepBackError, NewerFormatError) as conflict:
             if neighbour.conflict is None:
                 log.error("%s: %s", neighbour.hello.name, conflict)
             neighbour.conflict, neighbour.is_forked = str(conflict), isinstance(conflict, ForkError)
@@ -86,6 +97,11 @@ class Heads:
             if not self.fault:
                 log.warning("Cannot store a record: %s", error)
             self.fault = str(files.explain(error))
+        finally:
+            if signed and neighbour.is_forked:
+                self.other_branch_time = max(self.other_branch_time, signed.record.time)
+            elif signed:
+                self.highest_seen = max(self.highest_seen, signed.version)
 
     async def _reach(self, neighbour: Neighbour, head: Signed) -> None:
         while not await self._extend([head]):
@@ -116,11 +132,5 @@ class Heads:
         return self._chain.newest_gap() != gap
 
     async def _ask(self, neighbour: Neighbour, first: int, last: int) -> list[Signed]:
-        reply = await neighbour.ask(GetRecords(first, last), _REPLY_BYTES)
-        encoded = messages.decode(reply, Records, "A list of records").records if reply else ()
-        records = [verify_record(self._chain.channel, each) for each in encoded]
-        versions = [signed.version for signed in records]
-        if versions != sorted(set(versions)) or not all(first <= v <= last for v in versions):
-            raise BadDataError("The records are not those that were asked for.")
-        # Of a run with a hole in it, nothing past the hole can be linked up.
-        return [s for at, s in enumerate(records) if s.version == records[0].version + at]
+        records = await ask_for_records(neighbour, self._chain.channel, GetRecords(first, last))
+        return next(iter(runs_of(records)), [])  # Nothing past a hole can be linked up.

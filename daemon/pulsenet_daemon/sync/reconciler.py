@@ -14,6 +14,7 @@ from pulsenet._format.record import Record, Signed
 from pulsenet._os.pool import OnProgress
 from pulsenet._store import scrub
 from pulsenet._store.planner import Supply
+from pulsenet._store.recoveries import goes_back
 from pulsenet._store.replica import Replica
 from pulsenet._store.retention.collector import collect_garbage
 from pulsenet_daemon.sync.builder import Builder
@@ -144,6 +145,10 @@ class Reconciler:
         await self._inspect()
         replica, head = self._replica, self._replica.store.chain.head
         lowest = max(replica.position, replica.current.record.version + 1 if replica.current else 0)
+        chain, current = replica.store.chain, replica.current
+        recovery = chain.last_recovery
+        if current and recovery and goes_back(recovery, current.record, chain.record):
+            lowest = max(lowest, recovery.version + 1)  # Not even on the way to a later version.
         if not head or head.version < lowest:
             self._stopwatch = None
             return

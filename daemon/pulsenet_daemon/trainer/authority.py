@@ -12,6 +12,7 @@ from pulsenet._store import home
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.mesh import Mesh
 from pulsenet_daemon.settings import Settings
+from pulsenet_daemon.sync.heads import Heads
 from pulsenet_daemon.trainer import keyfile, numbers
 
 _RIVALRY = (
@@ -21,13 +22,14 @@ _RIVALRY = (
 
 
 class Authority:
-    def __init__(self, settings: Settings, replica: Replica, mesh: Mesh) -> None:
+    def __init__(self, settings: Settings, replica: Replica, mesh: Mesh, heads: Heads) -> None:
         data_dir, key_file = settings.data_dir, settings.key_file
         self._noted = keyfile.read_members(key_file).highest if key_file else 0
         self._data_dir, self._replica, self._chain = data_dir, replica, replica.store.chain
         self._neighbours, self._heartbeats = mesh.neighbours, mesh.heartbeats
+        self._heads = heads
         self.is_unrecovered = home.is_unrecovered(data_dir)
-        self._is_recovering = False  # The next record is to be a recovery.
+        self.is_recovering = False  # The next record is to be a recovery.
         self.is_starting = True  # It has yet to ask the members.
 
     @property
@@ -36,10 +38,10 @@ class Authority:
         known = numbers.Knowledge(
             head=self._chain.head_version,
             taken=self._taken,
-            heard=max([self._noted, *heard]),
+            heard=max([self.highest, *heard]),
             is_unrecovered=self.is_unrecovered,
         )
-        return None if self._is_recovering else numbers.objection(known)
+        return None if self.is_recovering else numbers.objection(known)
 
     @property
     def rivalry(self) -> str | None:
@@ -48,27 +50,30 @@ class Authority:
     @property
     def should_recover(self) -> bool:
         is_forked = any(each.is_forked for each in self._neighbours.linked())
-        return bool(self.objection) or (is_forked and not self._is_recovering)
+        return bool(self.objection) or (is_forked and not self.is_recovering)
 
     @property
     def highest(self) -> int:
-        """The highest version that this folder, or the file beside the key, shows to be used."""
-        return max(self._taken, self._noted)
+        """The highest version that this folder, the file beside the key or a member has shown."""
+        return max(self._taken, self._noted, self._heads.highest_seen)
 
     @property
     def is_new(self) -> bool:
         """Whether nothing has ever been published on the channel."""
-        return not (self._taken or self.objection or self._is_recovering)
+        return not (self._taken or self.objection or self.is_recovering)
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
         """Make the next record a recovery, inside the block or after it, unless the block fails."""
-        self._is_recovering = True
+        before, self.is_recovering = self.is_recovering, True
         try:
             yield
         except BaseException:
-            self._is_recovering = False
+            self.is_recovering = before and self.is_recovering
             raise
+
+    def note_used(self, version: int) -> None:
+        self._noted = max(self._noted, version)
 
     async def before_learning(self, signed: Signed) -> None:
         """Require a recovery if the record is later than any here, since more may exist."""
@@ -83,11 +88,12 @@ class Authority:
     def recovery_version(self) -> int | None:
         """The number for the next record if it is a recovery, and otherwise None."""
         highest = max([self.highest, *(each.head for each in self._neighbours.linked())])
-        return numbers.version_after(highest, time.time()) if self._is_recovering else None
+        return numbers.version_after(highest, time.time()) if self.is_recovering else None
 
     async def note_signed(self, signed: Signed) -> None:
         if signed.record.is_recovery:
-            self._is_recovering = self.is_unrecovered = False
+            self.is_recovering = self.is_unrecovered = False
+            self._heads.other_branch_time = 0
             await trio.to_thread.run_sync(home.mark_recovered, self._data_dir)
 
     @property

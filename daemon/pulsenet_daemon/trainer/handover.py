@@ -26,6 +26,9 @@ class Handover:
     async def run(self, key_file: Path) -> None:
         saved, has_warned = keyfile.Members(), False
         while True:
+            # Another trainer may have written a higher version, which must count and must stay.
+            found = await trio.to_thread.run_sync(keyfile.read_members, key_file)
+            self._authority.note_used(found.highest)
             highest = self._authority.highest
             try:
                 invited = await trio.to_thread.run_sync(invitations.invited_names, self._data_dir)

@@ -64,7 +64,7 @@ class Trainer:
         self.secret, self._settings, self._changes = secret, settings, changes
         self._replica, self._chain = replica, replica.store.chain
         self.publishing, self._carried = trio.StrictFIFOLock(), set[str]()
-        self.authority = authority = Authority(settings, replica, mesh)
+        self.authority = authority = Authority(settings, replica, mesh, heads)
         heads.before_learning = authority.before_learning
         self._handover = Handover(settings.data_dir, authority, mesh, changes)
         self._signer = Signer(
@@ -81,6 +81,10 @@ class Trainer:
         if not objection or (self._settings.recover and self.authority.is_starting):
             return None
         return f"{rivalry} {objection}" if rivalry else objection
+
+    @property
+    def awaited(self) -> int | None:
+        return self._recovery.awaited
 
     async def publish(
         self, request: control.Publish, descriptors: Mapping[str, int]
@@ -164,7 +168,7 @@ class Trainer:
         async with self.publishing:
             try:
                 with explained():
-                    if is_due and self.authority.should_recover:
+                    if is_due and self._recovery.is_due:
                         await self._recovery.recover()
                     await self._prepare()
             except PulsenetError as error:

@@ -13,6 +13,7 @@ from pulsenet._errors import PulsenetError
 from pulsenet._format.control import Publication
 from pulsenet._format.record import Record, Signed
 from pulsenet._os.pool import OnProgress
+from pulsenet._store.chain import StepBackError
 from pulsenet._store.publication import Offer, publish
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.mesh import Mesh
@@ -41,11 +42,14 @@ class Signer:
     handover: Handover
     changes: Changes
 
-    async def sign(self, offer: Offer) -> Publication:
+    async def sign(self, offer: Offer, check: Callable[[], None] | None = None) -> Publication:
+        """Sign an offer, unless `check` raises once the node has caught up."""
         replica, authority, stopwatch = self.replica, self.authority, self.journal.start()
 
         def prepare() -> Callable[[OnProgress], Signed]:
             authority.check()  # Peers may have had news meanwhile.
+            if check:
+                check()
             every, recovery = self.settings.anchor_every, authority.recovery_version()
             work = partial(publish, replica, self.secret, offer, every, recovery=recovery)
             return partial(_timed, work, stopwatch)
@@ -74,12 +78,17 @@ class Signer:
             notes.append(NOBODY)
         return Publication(record, notes)
 
-    async def sign_again(self, record: Record, folder: Folder) -> Publication:
-        """Make an earlier version the next."""
+    async def sign_again(
+        self, record: Record, folder: Folder, check_newest: Callable[[], None] | None = None
+    ) -> Publication:
+        """Make an earlier version the next. With no check that it is the newest, it rolls back."""
         with open_all(folder.files) as descriptors:  # Open files are not reused.
             try:
                 source = await trio.to_thread.run_sync(Source, descriptors)
-                return await self.sign(Offer(source, record.step, record.labels, record))
+                offer = Offer(source, record.step, record.labels, record)
+                return await self.sign(offer._replace(is_rollback=not check_newest), check_newest)
+            except StepBackError:
+                raise
             except PulsenetError:
                 self.replica.mark_suspect()  # A damaged copy is then repaired before a retry.
                 raise

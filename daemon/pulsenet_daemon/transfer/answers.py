@@ -1,6 +1,8 @@
 """Find what a neighbour asks for. Nothing is sent that has not just been checked."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice, takewhile
 
 from pulsenet import _codec
 from pulsenet._errors import BadDataError, PulsenetError
@@ -41,9 +43,12 @@ class Answers:
     def _find(self, request: Named) -> bytes | None:
         store = self._store
         match request:
-            case wire.GetRecords(first, last):
-                versions = range(first, last + 1)[: wire.RECORDS_PER_REPLY]
-                held = filter(None, map(store.chain.get, versions))
+            case wire.GetRecords(first, last, newest):
+                versions: Iterable[int] = range(first, last + 1)
+                if newest:
+                    versions = takewhile(lambda v: v >= first, store.chain.files.versions(last))
+                wanted = sorted(islice(versions, wire.RECORDS_PER_REPLY))
+                held = filter(None, map(store.chain.get, wanted))
                 return messages.encode(wire.Records(tuple(signed.encoded for signed in held)))
             case wire.GetMerge(base):
                 signed = store.merges.get(base)

@@ -9,7 +9,7 @@ from pulsenet._format.record import sign_record
 from pulsenet._format.signing import Domain, sign
 from pulsenet._store import chain as chain_module
 from pulsenet._store import records as records_module
-from pulsenet._store.chain import Chain, ForkError
+from pulsenet._store.chain import Chain, ForkError, StepBackError
 
 RUN = signed_run(8)
 FORK = RUN[:2] + signed_run(6, after=RUN[1], step=1)
@@ -165,3 +165,51 @@ def test_a_start_lists_no_more_of_a_long_chain_than_of_a_short_one(start, monkey
     monkeypatch.setattr(records_module, "_numbers", lambda p: listed.append(p.name) or numbers(p))
     assert start().head_version == 40
     assert {name for name in listed if name.isdecimal()} == {f"{20:09}"}
+
+
+def restoring(signed, version=20_000):
+    fields = {"parent": None, "patch": None, "since": version, "restores": signed.version}
+    return sign_record(SECRET, record(version, state=signed.record.state, **fields))
+
+
+def with_states(count, after=None, branch=0):
+    run = [after]
+    for version in range(first := after.version + 1 if after else 1, first + count):
+        state = bytes([branch, version]) * 16
+        run.append(sign_record(SECRET, record(version, parent=run[-1] and run[-1].id, state=state)))
+    return run[1:]
+
+
+OURS = with_states(6)
+THEIRS = OURS[:2] + with_states(4, after=OURS[1], branch=1)
+
+
+def test_a_recovery_of_older_weights_is_refused_however_often_they_were_restored(start):
+    first = restoring(OURS[2])
+    chain = start([*OURS[:3], first, restoring(OURS[5], 30_000)])
+    for older in restoring(OURS[4], 40_000), restoring(first, 40_000):
+        with pytest.raises(StepBackError, match=r"weights of version [35]"):
+            chain.extend([older])
+    assert start().head_version == 30_000
+
+
+@pytest.mark.parametrize("restored", [OURS[3], OURS[5], THEIRS[2]], ids=["level", "on", "fork"])
+def test_any_other_recovery_is_followed(start, restored):
+    assert start([*OURS[:4], restoring(restored)]).head_version == 20_000
+
+
+def test_what_came_before_a_recovery_is_adopted_only_if_it_agrees_with_what_is_held(start):
+    chain = start([restoring(OURS[3])])
+    assert chain.gap_from(19_999) == range(1, 20_000)
+    assert [chain.adopt(run) for run in (THEIRS, OURS[3:4], THEIRS[:3], THEIRS[4:])] == [0, 1, 0, 0]
+    assert (chain.gap_from(19_999), chain.gap_from(4)) == (range(5, 20_000), range(1, 4))
+    assert chain.adopt(OURS[:3]) and not chain.gap_from(4)
+    assert chain.adopt(THEIRS[5:]) and chain.passed_over() is None  # Nothing links it to 4.
+    assert not chain.adopt(OURS[4:5]) and start().head_version == 20_000
+
+
+def test_no_record_is_adopted_that_would_not_be_kept(start, monkeypatch):
+    monkeypatch.setattr(limits, "RECORDS_KEPT", 4)
+    monkeypatch.setattr(records_module, "_PER_FOLDER", 2)
+    chain = start([restoring(OURS[5])])
+    assert [chain.adopt(OURS[at : at + 2]) for at in (3, 1, 0)] == [True, True, False]

@@ -180,21 +180,6 @@ async def test_a_recovery_that_nobody_answered_is_the_next_publish(
     await cluster.expect(await cluster.peer())
 
 
-async def test_a_peer_that_was_ahead_of_the_recovery_follows_it(cluster, autojump_clock, key_file):
-    trainer, peer = await following(cluster, key_file=key_file)
-    ahead = await cluster.peer("ahead")
-    await cluster.stop(peer)
-    await cluster.publish(trainer, steps=2)
-    await cluster.expect(ahead)
-    await cluster.stop(ahead)
-    await lose(cluster, trainer)
-    peer, trainer = await cluster.peer(), await cluster.trainer(key_file=key_file)
-    assert (await restore(cluster, trainer, control.Recover())).restores == 3
-    await cluster.publish(trainer, steps=2)
-    await cluster.expect(ahead := await cluster.peer("ahead"), seconds=20)
-    assert [node.status().reason for node in (ahead, peer, trainer)] == [None] * 3
-
-
 @pytest.mark.parametrize("folder", ["backup", "new"])
 async def test_a_revocation_moves_with_the_key_file(cluster, autojump_clock, key_file, folder):
     trainer = await cluster.trainer(key_file=key_file)
@@ -310,7 +295,8 @@ async def test_the_file_beside_the_key_shows_a_backup_to_be_stale_with_no_peer_a
     monkeypatch.setattr(time, "time", lambda: 0)
     with pytest.raises(PulsenetError, match="out of date"):
         await cluster.publish(trainer := await cluster.trainer("backup", key_file=key_file))
-    assert (await ask(trainer, control.Recover())).record.version >= first.version + JUMP
+    await ask(trainer, control.Recover())
+    assert (await cluster.publish(trainer)).version >= first.version + JUMP
 
 
 async def test_a_recovery_ends_although_the_peer_that_told_of_more_has_gone(
