@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -62,13 +63,7 @@ class Folder:
 
     def stamps(self) -> Stamps:
         """Each file's stamp, which shows a write to the folder without reading it."""
-        found = {}
-        for parent, folders, names in os.walk(self.path):
-            links = [name for name in folders if Path(parent, name).is_symlink()]
-            for path in (Path(parent, name) for name in names + links):
-                with suppress(FileNotFoundError):
-                    found[str(path.relative_to(self.path))] = stamp_of(path.lstat())
-        return found
+        return dict(_stamps_below(self.path))
 
     def damaged_files(self, on_progress: OnProgress) -> list[str]:
         """The files that are wrong, missing or not in the manifest. Every byte is hashed."""
@@ -119,3 +114,13 @@ class Folder:
             if error.errno in _READERS_OWN_FAULTS:
                 raise
             raise BadDataError(f"{self.path / name} cannot be read.") from error
+
+
+def _stamps_below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Stamp]]:
+    with suppress(OSError):  # What cannot be listed counts as missing.
+        for path in folder.iterdir():
+            with suppress(FileNotFoundError):
+                if stat.S_ISDIR((status := path.lstat()).st_mode):
+                    yield from _stamps_below(path, f"{prefix}{path.name}/")
+                else:
+                    yield prefix + path.name, stamp_of(status)
