@@ -3,8 +3,10 @@
 import gc
 import random
 from contextlib import contextmanager
+from functools import cache
 from unittest import mock
 
+import nacl.bindings
 import trio
 from trio.testing import MockClock
 
@@ -32,6 +34,11 @@ def _uncollected():
         gc.enable()
 
 
+def _remembered(owner, name):
+    """For speed alone: every node checks the same signatures."""
+    return mock.patch.object(owner, name, cache(getattr(owner, name)))
+
+
 @contextmanager
 def determined(seed):
     clock = Clock()
@@ -40,6 +47,8 @@ def determined(seed):
     with (
         timeless(),
         _uncollected(),
+        _remembered(nacl.bindings, "crypto_sign_open"),
+        _remembered(nacl.bindings, "crypto_sign_seed_keypair"),
         mock.patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
         mock.patch("pulsenet._os.lease.holders", lambda folder: ["a reader"]),  # Not its pid.
         mock.patch("secrets.token_bytes", random.Random(f"secrets {seed}").randbytes),

@@ -7,6 +7,7 @@ import errno
 import os
 from collections import Counter
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from stat import S_ISDIR
 from unittest import mock
@@ -15,7 +16,7 @@ from unittest import mock
 class Disk:
     def __init__(self, chance):
         self._kind = chance.choice(["ext4", "ext4", "tmpfs", "overlay"])  # As the nodes are told.
-        self.touches = Counter()  # By file. They stand in for its change time.
+        self.touches = Counter()  # By file. They stand in for its times.
         self.writes_left = {}  # By folder, for those that are filling up.
 
     @contextmanager
@@ -38,6 +39,7 @@ class Disk:
             return write_bytes(path, data)
 
         with (
+            mock.patch.object(Path, "__truediv__", cache(Path.__truediv__)),  # For speed alone.
             mock.patch.object(Path, "stat", repeatable_stat),
             mock.patch.object(Path, "iterdir", sorted_iterdir),
             mock.patch.object(Path, "write_bytes", limited_write_bytes),
@@ -54,7 +56,7 @@ class Disk:
 
 
 class Status:
-    """Real change times move in ticks, so whether a change shows would depend on the machine."""
+    """Real times move in ticks, so whether a change shows would depend on the machine."""
 
     def __init__(self, real, path, touches):
         self._real, self._path, self._touches = real, path, touches
@@ -68,6 +70,8 @@ class Status:
         if S_ISDIR(self.st_mode):
             return hash(frozenset(os.listdir(self._path)))
         return self._touches[self._path]
+
+    st_mtime_ns = st_ctime_ns
 
 
 def bytes_in(folder):

@@ -20,6 +20,7 @@ import trio
 
 from pulsenet._os import pool
 
+_DELAYS = (0, 0.02, 1.5), (70, 29.5, 0.5)  # The longest of each kind in seconds, and its weight.
 _PLACES_TO_GIVE_WAY = {
     os: ["open", "pwrite", "rename", "replace", "scandir", "unlink"],
     Path: ["iterdir", "stat"],
@@ -83,17 +84,15 @@ class Threads:
 
     async def _let_others_run(self, fewest_turns):
         """For a few turns of the scheduler, or for so long that all else comes to rest."""
-        chance = self.chance
-        if chance.random() >= self._share_late and not self.longest_lag:
-            turns = fewest_turns
-        elif chance.random() < 0.7 and not self.longest_lag:
-            turns = chance.randint(1, 8)
-        else:
+        chance, turns, seconds = self.chance, fewest_turns, self.longest_lag / 2
+        if not seconds and chance.random() < self._share_late:
+            turns, seconds = chance.randint(1, 8), chance.choices(*_DELAYS)[0]
+        if seconds:
             with trio.CancelScope(shield=True):
-                return await trio.sleep(chance.uniform(0, self.longest_lag / 2 or 0.02))
-        for _ in range(turns):
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        return None
+                await trio.sleep(chance.uniform(0, seconds))
+        else:
+            for _ in range(turns):
+                await trio.lowlevel.cancel_shielded_checkpoint()
 
 
 class _Job:
