@@ -3,11 +3,15 @@
     python benchmarks/refusals.py [WORD]
 
 Each input goes to a new process: the real command if it is a file, and a node's decoder if it is a
-message. Time includes the start of Python. Memory is the peak, less that for the first input of
-the same reader, which is tiny. WORD keeps only the inputs whose names have it.
+message. Time includes the start of Python, with bytecode as an install has it. Memory is the peak,
+less that for the first input of the same reader, which is tiny. WORD keeps only the inputs whose
+names have it. Those that are called slowest are built to pass every early check.
 """
 
 import argparse
+import compileall
+import json
+import math
 import os
 import re
 import struct
@@ -57,6 +61,7 @@ BASE = Manifest(
     layout_of([File("model.safetensors", 8 + len(HEADER) + 4096, HEADER)]), digest(bytes(4096))
 )
 ROOM = limits.HEADER_BYTES - 100
+MOST = limits.NEW_TENSORS
 INDEX_ROOM = limits.MANIFEST_BYTES - 1000
 
 Reader = Callable[[Path, bytes], list[str]]  # Puts the input in a folder, and gives the command.
@@ -114,10 +119,21 @@ def numbered(entry: bytes, times: int) -> bytes:
     return b"".join(entry % number for number in range(times))
 
 
-def tensors(times: int) -> bytes:
-    """Of no bytes each, and without the closing brace."""
-    entry = b'"model.layers.%d.mlp.weight":{"dtype":"BF16","shape":[0],"data_offsets":[0,0]},'
-    return b"{" + numbered(entry, times)[:-1]
+def tensors(times: int, shape: bytes = b"[7168,2048]") -> bytes:
+    """With names so long that the most tensors nearly fill the room. It lacks the closing brace."""
+    name = b"language_model.model.layers.%d.block_sparse_moe.experts.w3.weight_scale"
+    entry = b'"%s":{"dtype":"U8","shape":%s,"data_offsets":[%%d,%%d]},' % (name, shape)
+    size = math.prod(json.loads(shape))
+    return b"{" + b"".join(entry % (n, n * size, (n + 1) * size) for n in range(times))[:-1]
+
+
+def weight_map(shards: Iterable[bytes]) -> bytes:
+    name = b'"language_model.model.layers.%d.block_sparse_moe.experts.w3.weight_scale": "%s"'
+    return b'{"weight_map":{%s}}' % b",\n    ".join(name % each for each in enumerate(shards))
+
+
+def in_layout(header: bytes) -> bytes:
+    return zstandard.compress(struct.pack("<HQI", 1, 8 + len(header), len(header)) + b"a" + header)
 
 
 def patch(payloads: bytes = b"", **fields: object) -> bytes:
@@ -171,10 +187,10 @@ INPUTS: dict[Reader, dict[str, Callable[[], bytes]]] = {
         "Header one byte over the limit": lambda: framed(b"{}".ljust(limits.HEADER_BYTES + 1)),
         "Header nested 1,000,000 deep": lambda: framed(b'{"a":' + b"[" * 1_000_000),
         "Header of 140,000 tensors, last brace missing": lambda: framed(tensors(140_000)),
-        "Header of 140,000 tensors, file too long": lambda: framed(tensors(140_000) + b"}") + b"!",
-        "Header of 1,000,000 tensors, last brace missing": lambda: framed(tensors(10**6)),
-        "Header of 1,000,000 tensors, file too long": lambda: framed(tensors(10**6) + b"}") + b"!",
-        "Header of 1,000,001 tensors": lambda: framed(tensors(10**6 + 1) + b"}"),
+        "Header of 140,000 tensors, file too short": lambda: framed(tensors(140_000) + b"}"),
+        "Header of 600,000 tensors, last brace missing": lambda: framed(tensors(MOST)),
+        "Header of 600,000 tensors, file too short": lambda: framed(tensors(MOST) + b"}"),
+        "Header of 600,001 tensors": lambda: framed(tensors(MOST + 1) + b"}"),
         "Header of 100 MB of spaces, then a fault": lambda: framed(b"{".ljust(ROOM) + b"!"),
         "Header of 8,000,000 keys that are no tensors": lambda: framed(
             b"{" + numbered(b'"%d":0,', 8_000_000) + b'"a":0}'
@@ -185,13 +201,21 @@ INPUTS: dict[Reader, dict[str, Callable[[], bytes]]] = {
         "Header with a name of 100 MB": lambda: framed(
             b'{"%s":{"dtype":"?","shape":[],"data_offsets":[0,0]}}' % (b"a" * ROOM)
         ),
+        "Header, slowest: 100 MB of tensors with 64 dimensions": lambda: framed(
+            numbered(
+                b'"%%d":{"dtype":"U8","data_offsets":[0,0],"shape":[0%s]},' % (b",9" * 63), 540_000
+            ).join([b"{", b'"":0}'])
+        ),
     },
     shard_index: {
         "Shard index: junk": lambda: b"junk",
-        "Shard index one byte over the limit": lambda: bytes(limits.HEADER_BYTES + 1),
-        "Shard index of 100 MB of empty lists": lambda: b'{"a":[' + b"[]," * (ROOM // 3) + b"[]]}",
-        "Shard index that names 1,000,000 shards": lambda: (
-            b'{"weight_map":{' + b"".join(b'"%d":"%d",' % (n, n) for n in range(10**6)) + b'"":""}}'
+        "Shard index one byte over the limit": lambda: bytes(limits.NEW_INDEX_BYTES + 1),
+        "Shard index of 72 MB of empty lists": lambda: (
+            b'{"a":[' + b"[]," * (limits.NEW_INDEX_BYTES // 3 - 4) + b"[]]}"
+        ),
+        "Shard index of 600,000 tensors, 4,097th shard last": lambda: weight_map(
+            b"model-%05d-of-004096.safetensors" % (n * limits.FILES // (MOST - 1))
+            for n in range(MOST)
         ),
     },
     shard_names: {
@@ -231,6 +255,20 @@ INPUTS: dict[Reader, dict[str, Callable[[], bytes]]] = {
         ),
         "Patch layout of 4,097 files": lambda: patch(
             layout=layout(b"%04d" % n for n in range(limits.FILES + 1))
+        ),
+        "Patch, slowest: an index of 192 MiB of bytes": lambda: patch(layout=bytes(INDEX_ROOM)),
+        "Patch, slowest: 1,000,000 tensors, file too short": lambda: patch(
+            layout=in_layout(
+                numbered(b'"%d":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},', 10**6 - 1).join(
+                    [b"{", b'"":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}']
+                )
+            )
+        ),
+        "Patch, slowest: 2,000,000 segments, each with a payload": lambda: patch(
+            bytes(limits.SEGMENTS),
+            layout=layout([b"a"], limits.SEGMENTS * limits.SEGMENT_BYTES),
+            sizes=zstandard.compress((b"\1" * limits.SEGMENTS).ljust(4 * limits.SEGMENTS, b"\0")),
+            checks=bytes(4 * limits.SEGMENTS),
         ),
     },
     payload: {
@@ -301,6 +339,8 @@ def main() -> None:
     parser.add_argument("word", nargs="?", default="")
     word = parser.parse_args().word
     _codec.warm()  # So that no input pays for compiling it.
+    for package in "pulsenet", "daemon", "cli":
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     rows: list[tuple[str, ...]] = [
         ("Input", "Bytes", "Time", "CPU", "Added memory", "Under 1 s and 100 MB")
     ]

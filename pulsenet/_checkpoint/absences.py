@@ -7,12 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pulsenet._checkpoint.roles import CONFIG, is_adapter, settings_in
-from pulsenet._format.layout import File, Layout
+from pulsenet._format.layout import File, Layout, cached_by_layout
 from pulsenet._format.safetensors import Tensor
 
 _DRAFT = re.compile(r"(.*\.)?(mtp|nextn)\w*\..*")
@@ -70,7 +69,7 @@ class Architecture(NamedTuple):
         return bool(is_copy or _COMPUTED.fullmatch(name)) or self.is_draft(name)
 
 
-@lru_cache(maxsize=1)  # A run's checkpoints nearly all share one layout.
+@cached_by_layout
 def never_loaded(base: Layout, own: Layout, model: Architecture) -> tuple[tuple[File, Tensor], ...]:
     """The base's tensors in modules of which the checkpoint has nothing, each with its file.
 
@@ -90,7 +89,7 @@ def never_loaded(base: Layout, own: Layout, model: Architecture) -> tuple[tuple[
     return tuple(each for each in absent if model.is_draft(each[1].name) or is_apart(each[1].name))
 
 
-@lru_cache(maxsize=2)  # A watched checkpoint is compared with the last and with the base.
+@cached_by_layout
 def missing(
     before: Layout, own: Layout, model: Architecture, counts: Callable[[str], bool] = bool
 ) -> tuple[str, ...]:
@@ -119,7 +118,7 @@ def is_core(name: str) -> bool:
     return bool(_CORE.match(name))
 
 
-@lru_cache(maxsize=1)
+@cached_by_layout
 def wrapper_prefix(base: Layout, own: Layout, model: Architecture) -> str | None:
     """What a wrapper has put before the base's names. A loader knows only its class's prefix."""
     names = {tensor.name for tensor in base.tensors}

@@ -3,7 +3,6 @@
 import posixpath
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
@@ -11,14 +10,14 @@ from pulsenet._checkpoint.pickles import converted_stem
 from pulsenet._checkpoint.roles import is_variant, is_weights, series_of
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import PulsenetError
-from pulsenet._format.layout import Layout
+from pulsenet._format.layout import Layout, cached_by_layout
 from pulsenet._format.safetensors import SUFFIX
 from pulsenet._os.pool import scratch
 
 _LOADED = "model", "adapter_model", "diffusion_pytorch_model"
 
 
-@lru_cache(maxsize=1)  # A run's checkpoints nearly all share one layout.
+@cached_by_layout
 def check_layout(layout: Layout) -> None:
     """Raise if a file repeats a tensor of those that loaders take, or their name."""
     first: dict[tuple[str, str], str] = {}

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
+from pulsenet._checkpoint.batches import batches
 from pulsenet._checkpoint.pickles import INDEX
 from pulsenet._checkpoint.roles import is_metadata_file, series_of
 from pulsenet._errors import PulsenetError
@@ -13,7 +14,10 @@ from pulsenet._wording import listed
 
 
 class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+    weight_map: msgspec.Raw
+
+
+_decode_map = msgspec.json.Decoder(dict[str, str]).decode
 
 
 def check_count(path: Path, files: int) -> None:
@@ -61,13 +65,22 @@ def _series(names: Iterable[str]) -> set[tuple[str, str, str]]:
 
 
 def _shards_in(name: str, index: Path) -> set[str]:
-    if index.stat().st_size > limits.HEADER_BYTES:
-        raise PulsenetError(f"{index} is over the limit of {limits.HEADER_BYTES:,} bytes.")
+    if index.stat().st_size > limits.NEW_INDEX_BYTES:
+        raise _vast(index, f"{limits.NEW_INDEX_BYTES:,} bytes")
+    shards, tensors = set[str](), 0
     try:
-        shards = set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())
+        text = memoryview(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map)
+        for batch in batches(lambda at, n: bytes(text[at : at + n]), len(text), _decode_map, b'"'):
+            shards.update(batch.values())
+            check_count(index, len(shards))
+            if (tensors := tensors + len(batch)) > limits.NEW_TENSORS:
+                raise _vast(index, f"{limits.NEW_TENSORS:,} tensors")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise PulsenetError(
             f"{index} is not JSON with a weight_map. Save the checkpoint again."
         ) from error
-    check_count(index, len(shards))
     return {str(PurePosixPath(name).parent / shard) for shard in shards}
+
+
+def _vast(index: Path, limit: str) -> PulsenetError:
+    return PulsenetError(f"{index} is over the limit of {limit}. Split the model across channels.")

@@ -5,9 +5,10 @@ A socket may stand in for a file.
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from pulsenet._checkpoint.socket_file import PulledFile
 from pulsenet._errors import BadDataError, PulsenetError
@@ -36,8 +37,21 @@ def manifest_of(
     return Manifest(layout, bytes(hashes))
 
 
+class Header(NamedTuple):
+    """A safetensors header that has not been read yet."""
+
+    file: str
+    length: int
+    data_size: int
+    read: Callable[[int, int], bytes]  # Given an offset in the header, and a size.
+
+
+Screen = Callable[[Sequence[Header]], None]
+
+
 class Source:
-    def __init__(self, descriptors: Mapping[str, int]) -> None:
+    def __init__(self, descriptors: Mapping[str, int], screen: Screen | None = None) -> None:
+        """`screen` may refuse the headers before they are loaded. It is for new input only."""
         self._descriptors = descriptors
         self._pulled = {
             name: PulledFile(name, descriptor)
@@ -45,13 +59,21 @@ class Source:
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode)
         }
         self._stamps = {name: stamp_of(os.fstat(each)) for name, each in descriptors.items()}
-        described, room = [], limits.HEADER_BYTES
+        others, headers, room = [], [], limits.HEADER_BYTES
         for name, stamp in self._stamps.items():
             size = self._pulled[name].size if name in self._pulled else stamp.size
-            header = self._header(name, size, room) if name.endswith(SUFFIX) else b""
-            described.append(File(name, size, header))
-            room -= len(header)
-        self.layout = layout_of(described)
+            if name.endswith(SUFFIX):
+                headers.append(self._header(name, size, room))
+                room -= headers[-1].length
+            else:
+                others.append(File(name, size, b""))
+        if screen:
+            screen(headers)
+        shards = (
+            File(name, HEADER_LENGTH.size + length + data_size, read(0, length))
+            for name, length, data_size, read in headers
+        )
+        self.layout = layout_of([*others, *shards])
 
     def read(self, segment: Segment, buffer: memoryview) -> None:
         self._read_into(segment.file, segment.offset, buffer)
@@ -87,7 +109,7 @@ class Source:
         self._read_into(name, offset, buffer := memoryview(bytearray(size)))
         return bytes(buffer)
 
-    def _header(self, name: str, size: int, room: int) -> bytes:
+    def _header(self, name: str, size: int, room: int) -> Header:
         if size <= HEADER_LENGTH.size:
             raise not_safetensors(name, f"it is truncated to {size} bytes")
         start = self._bytes_at(name, 0, HEADER_LENGTH.size + 1)
@@ -102,7 +124,11 @@ class Source:
             )
         if length > size - HEADER_LENGTH.size:
             raise not_safetensors(name, "it is truncated inside its header")
-        return self._bytes_at(name, HEADER_LENGTH.size, length)
+
+        def read(offset: int, count: int) -> bytes:
+            return self._bytes_at(name, HEADER_LENGTH.size + offset, count)
+
+        return Header(name, length, size - HEADER_LENGTH.size - length, read)
 
 
 def changed(name: str) -> PulsenetError:

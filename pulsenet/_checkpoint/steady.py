@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from pulsenet._checkpoint.screen import screen
 from pulsenet._checkpoint.source import Source, changed
 from pulsenet._os import open_files
 from pulsenet._os.pool import for_each, scratch, unwatched
@@ -27,7 +28,8 @@ class SteadySource(Source):
     _unsure: frozenset[str] = frozenset()
 
     def __init__(self, descriptors: Mapping[str, int]) -> None:
-        super().__init__(descriptors)  # The stamps come first, so that no writer slips between.
+        # The stamps come first, so that no writer slips between.
+        super().__init__(descriptors, screen)
         self._checksums: dict[_Range, int] = {}
         weights = {file.name for file in self.layout.files if file.header} - self._pulled.keys()
         self._unsure = frozenset(name for name in weights if _may_change_unseen(descriptors[name]))

@@ -3,14 +3,17 @@
 The cuts follow from the headers by one rule, so they are never stored and cannot disagree.
 """
 
+import io
 import math
 import re
 import struct
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property, lru_cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakValueDictionary, ref
 
 from pulsenet._errors import BadDataError
 from pulsenet._format import dtypes, limits, safetensors
@@ -20,6 +23,8 @@ _FILE = struct.Struct("<HQI")  # Lengths of the name, the whole file and its hea
 LAYOUT_BYTES = limits.FILES * (_FILE.size + limits.FILE_NAME_BYTES) + limits.HEADER_BYTES
 # Spelled out, since what Python calls printable changes with its Unicode tables.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class File(NamedTuple):
@@ -102,9 +107,40 @@ def layout_of(files: Iterable[File]) -> Layout:
     return decode_layout(b"".join(parts))
 
 
-@lru_cache(maxsize=2)  # A run's versions nearly all share one layout, and so one object.
+_in_use = WeakValueDictionary[bytes, Layout]()
+_recent = deque[Layout](maxlen=2)
+
+
 def decode_layout(encoded: bytes) -> Layout:
-    files = list(_files(encoded))
+    """The layout. A run's versions nearly all share one, and so they share one object.
+
+    A small one is kept for the next step. A large one goes with the last thing that uses it.
+    """
+    layout = _in_use.get(encoded) or _in_use.setdefault(encoded, _parse(encoded))
+    if len(encoded) <= limits.SMALL_LAYOUT_BYTES and layout not in _recent.copy():
+        _recent.append(layout)
+    return layout
+
+
+def cached_by_layout(function: _F) -> _F:
+    """Remember a function's last results, until a layout among their arguments is let go."""
+
+    @lru_cache(maxsize=2)  # A watched checkpoint is compared with the last and with the base.
+    def cached(*keys: object) -> object:
+        return function(*(key() if isinstance(key, ref) else key for key in keys))
+
+    def forget(_: object) -> None:
+        cached.cache_clear()
+
+    @wraps(function)
+    def call(*arguments: object) -> object:
+        return cached(*(ref(a, forget) if isinstance(a, Layout) else a for a in arguments))
+
+    return cast(_F, call)
+
+
+def _parse(encoded: bytes) -> Layout:
+    files = list(files_in(io.BytesIO(encoded).read))
     _check_names([file.name for file in files])
     tensors: list[Tensor] = []
     by_file, segments = [], 0
@@ -120,22 +156,23 @@ def decode_layout(encoded: bytes) -> Layout:
     return Layout(encoded, files, tensors, segments, by_file)
 
 
-def _files(encoded: bytes) -> Iterator[File]:
-    at = headers = 0
+def files_in(read: Callable[[int], bytes]) -> Iterator[File]:
+    """The files of an encoded layout, which is read no further than its first fault."""
+    headers, entry = 0, read(_FILE.size)
     try:
         for _ in range(limits.FILES):
-            name_length, size, header_length = _FILE.unpack_from(encoded, at)
+            name_length, size, header_length = _FILE.unpack(entry)
             if (headers := headers + header_length) > limits.HEADER_BYTES:
                 raise BadDataError(
                     f"A version's headers are over the limit of {limits.HEADER_BYTES:,} bytes."
                 )
-            fields = struct.Struct(f"{_FILE.size}x{name_length}s{header_length}s")
-            name, header = fields.unpack_from(encoded, at)
+            name, header = read(name_length), read(header_length)
+            if len(name) + len(header) < name_length + header_length:
+                raise EOFError
             yield File(_safe(name.decode()), size, header)
-            at += fields.size
-            if at == len(encoded):
+            if not (entry := read(_FILE.size)):
                 return
-    except (struct.error, UnicodeDecodeError) as error:
+    except (struct.error, EOFError, UnicodeDecodeError) as error:
         raise BadDataError("The list of a version's files is malformed.") from error
     raise BadDataError(f"A version is over the limit of {limits.FILES:,} files.")
 

@@ -3,12 +3,22 @@
 SEGMENT_BYTES = 4 << 20
 PAYLOAD_BYTES = SEGMENT_BYTES + 1  # A raw segment, after its codec byte.
 
+# The format's limits. Whatever 0.1.0 stored or signed is within them, so they never drop.
 FILES = 4096
 FILE_NAME_BYTES = 1024
 HEADER_BYTES = 100_000_000  # For all files together. It is the safetensors limit for one.
 TENSORS = 1_000_000
+DIMENSIONS = 64
 SEGMENTS = 2_000_000
 MANIFEST_BYTES = 192 << 20  # Room for all of the above at once.
+
+# A checkpoint that is published or compared must meet these too. They are a fifth above the
+# largest public model, whose figures are in `docs/internals/format.md`.
+NEW_TENSORS = 600_000
+NEW_INDEX_BYTES = 72_000_000
+NEW_ENTRY_BYTES = 8_000_000  # One entry of a header or an index, such as the metadata.
+
+SMALL_LAYOUT_BYTES = 4_000_000  # A larger one is screened before it is parsed, and not kept idle.
 
 LEAST_CHUNK_BYTES = 1 << 10
 CHUNK_LIST_BYTES = 16 << 20  # The hashes of a 2 TiB patch.

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import msgpack
 import numpy as np
 import zstandard
 from numpy.typing import ArrayLike, NDArray
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from pulsenet._errors import BadDataError
 from pulsenet._format import limits, messages
 from pulsenet._format.hashing import Hash
-from pulsenet._format.layout import LAYOUT_BYTES, Layout
+from pulsenet._format.layout import LAYOUT_BYTES, Layout, files_in
 from pulsenet._format.manifest import Manifest, decode_manifest
 
 MAGIC = b"pulsepat"
@@ -23,6 +24,8 @@ NO_BASE = -1
 CHECK_BYTES = 4  # Only locates local damage. The state hash is what proves a version.
 _INDEX_LENGTH = struct.Struct("<I")
 _WINDOW_BYTES = 16 << 10
+_FIELDS = 64  # In an index, with room for those of later releases.
+_BIN_WIDTHS = {0xC4: 1, 0xC5: 2, 0xC6: 4}  # Of the length that follows each of these msgpack tags.
 
 ReadAt = Callable[[int, int], bytes]
 
@@ -83,6 +86,8 @@ class Patch:
         _require(end > len(MAGIC) and read_at(0, len(MAGIC)) == MAGIC)
         (length,) = _INDEX_LENGTH.unpack(read_at(end, _INDEX_LENGTH.size))
         _require(length <= min(end, limits.MANIFEST_BYTES))
+        if length > limits.SMALL_LAYOUT_BYTES:
+            _check_bulk(read_at, end - length, end)
         index = messages.decode(read_at(end - length, length), _Index, "A patch")
 
         sizes = _unpack_numbers(index.sizes)
@@ -114,7 +119,15 @@ class Patch:
     def layout_after(self, base_layout: bytes) -> bytes:
         if self._layout is None:
             return base_layout
+        if limits.SMALL_LAYOUT_BYTES < _content_size(self._layout) <= LAYOUT_BYTES:
+            _check_files(self._layout, like=base_layout)
         return _decompress(self._layout, LAYOUT_BYTES, like=base_layout)
+
+    def check_bases(self, base_segments: int) -> None:
+        """Raise if a segment has no payload and no base. A few bytes can declare millions."""
+        bases = np.arange(self.segments) + (0 if self._shifts is None else self._shifts)
+        is_unchanged = np.diff(self._offsets) == 0
+        _require(not (is_unchanged & ((bases < 0) | (bases >= base_segments))).any())
 
     def base_of(self, number: int) -> int:
         _require(0 <= number < self.segments)
@@ -137,9 +150,43 @@ class Patch:
         return self._checks[number * CHECK_BYTES : (number + 1) * CHECK_BYTES]
 
 
+def _malformed() -> BadDataError:
+    return BadDataError("A patch is malformed.")
+
+
 def _require(condition: object) -> None:
     if not condition:
-        raise BadDataError("A patch is malformed.")
+        raise _malformed()
+
+
+def _check_bulk(read_at: ReadAt, at: int, end: int) -> None:
+    """Raise unless all of an index's long fields are bytes, without reading those."""
+    reader = msgpack.Unpacker()
+    try:
+        reader.feed(read_at(at, min(_WINDOW_BYTES, end - at)))
+        _require((fields := reader.read_map_header()) <= _FIELDS)
+        at += reader.tell()
+        for _ in range(2 * fields):
+            _require(at < end)
+            start = read_at(at, min(limits.MESSAGE_BYTES, end - at))
+            if width := _BIN_WIDTHS.get(start[0]):
+                at += 1 + width + int.from_bytes(start[1 : 1 + width])
+            else:
+                (reader := msgpack.Unpacker()).feed(start)
+                reader.skip()
+                at += reader.tell()
+    except (ValueError, msgpack.UnpackException) as error:
+        raise _malformed() from error
+    _require(at == end)
+
+
+def _check_files(frame: bytes, like: bytes) -> None:
+    """Raise unless a compressed layout is a list of files, holding only one at a time."""
+    try:
+        for _ in files_in(zstandard.ZstdDecompressor(_dictionary(like)).stream_reader(frame).read):
+            pass
+    except zstandard.ZstdError as error:
+        raise _malformed() from error
 
 
 def _pack_numbers(numbers: ArrayLike) -> bytes:
@@ -167,9 +214,16 @@ def _compress(data: bytes, like: bytes = b"") -> bytes:
     return compressor.compress(data)
 
 
-def _decompress(frame: bytes, limit: int, like: bytes = b"") -> bytes:
+def _content_size(frame: bytes) -> int:
     try:
-        _require(0 <= zstandard.frame_content_size(frame) <= limit)
+        return zstandard.frame_content_size(frame)
+    except zstandard.ZstdError as error:
+        raise _malformed() from error
+
+
+def _decompress(frame: bytes, limit: int, like: bytes = b"") -> bytes:
+    _require(0 <= _content_size(frame) <= limit)
+    try:
         return zstandard.ZstdDecompressor(_dictionary(like)).decompress(frame)
     except zstandard.ZstdError as error:
-        raise BadDataError("A patch is malformed.") from error
+        raise _malformed() from error

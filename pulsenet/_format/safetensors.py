@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from pulsenet._errors import BadDataError
-from pulsenet._format import dtypes
+from pulsenet._format import dtypes, limits
 from pulsenet._format.messages import Count
 
 SUFFIX = ".safetensors"
@@ -31,7 +31,7 @@ class Tensor(NamedTuple):
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=limits.DIMENSIONS)]
     data_offsets: tuple[Count, Count]
 
 
@@ -60,20 +60,31 @@ def parse_header(header: bytes, data_size: int) -> list[Tensor]:
         if tensor.offset != end:
             raise BadDataError(f"tensor {tensor.name[:200]!r} overlaps another or follows a gap")
         end += tensor.size
+    check_size(end, data_size)
+    return tensors
+
+
+def check_size(end: int, data_size: int) -> None:
+    """Raise unless the last tensor ends where its file does."""
     if end != data_size:
         fault = "is truncated" if end > data_size else "has trailing bytes"
         raise BadDataError(
             f"it {fault}: the header describes {end:,} bytes of tensors, and it has {data_size:,}"
         )
-    return tensors
+
+
+def misfit(name: str, dtype: str) -> BadDataError:
+    """The error for a tensor whose size does not follow from its dtype and shape."""
+    if dtype not in dtypes.BITS:
+        return BadDataError(f"tensor {name[:200]!r} has the unknown dtype {dtype[:20]!r}")
+    return BadDataError(f"the offsets of tensor {name[:200]!r} do not fit its shape and dtype")
 
 
 def _tensor(name: str, entry: _Entry) -> Tensor:
     start, end = entry.data_offsets
-    if entry.dtype not in dtypes.BITS:
-        raise BadDataError(f"tensor {name[:200]!r} has the unknown dtype {entry.dtype[:20]!r}")
-    if math.prod(entry.shape) * dtypes.BITS[entry.dtype] != (end - start) * 8:
-        raise BadDataError(f"the offsets of tensor {name[:200]!r} do not fit its shape and dtype")
+    bits = dtypes.BITS.get(entry.dtype)
+    if not bits or math.prod(entry.shape) * bits != (end - start) * 8:
+        raise misfit(name, entry.dtype)
     return Tensor(name, *_shared(entry.dtype, entry.shape), start, end - start)
 
 

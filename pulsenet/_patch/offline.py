@@ -9,8 +9,9 @@ from typing import NamedTuple
 from pulsenet._checkpoint import output
 from pulsenet._checkpoint.pickles import is_pickled, open_converted
 from pulsenet._checkpoint.roles import is_weights
+from pulsenet._checkpoint.screen import screen
 from pulsenet._checkpoint.selection import select
-from pulsenet._checkpoint.source import Source, manifest_of
+from pulsenet._checkpoint.source import Screen, Source, manifest_of
 from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import MAGIC, Patch
@@ -43,7 +44,7 @@ def diff(old: Path, new: Path, patch: Path, watch: Watch, include: Sequence[str]
     if patch.exists() and not _looks_like_patch(patch):
         raise PulsenetError(f"{patch} exists and is not a patch. Name another file.")
     old_files, (new_files, left_out) = select(old, include).files, select(new, include)
-    with _open(old, old_files) as before, _open(new, new_files) as after:
+    with _open(old, old_files, screen) as before, _open(new, new_files, screen) as after:
         base = manifest_of(before.layout, before.read_hashed, watch("Hashing the base"))
         patch.parent.mkdir(parents=True, exist_ok=True)
         with files.temporary(patch.parent) as unfinished:
@@ -71,6 +72,7 @@ def apply(
     patch = _read_patch(patch_file)
     with ExitStack() as stack:
         before, base = _find_base(stack, old, include, patch, watch)
+        patch.check_bases(base.layout.segment_count)
         replay = Replay(base, before.read, [patch])
         as_file = old.is_file() and len(replay.layout.files) == 1
         try:
@@ -107,12 +109,12 @@ def _find_base(
 
 
 @contextmanager
-def _open(path: Path, paths: Mapping[str, Path]) -> Iterator[Source]:
+def _open(path: Path, paths: Mapping[str, Path], check: Screen | None = None) -> Iterator[Source]:
     # A lone file's name is no part of its state, so that a renamed copy is still the right base.
     lone = "pytorch_model.bin" if is_pickled(path.name) else "model.safetensors"
     with open_converted({lone: path} if path.is_file() else paths) as descriptors:
         try:
-            source = Source(descriptors)
+            source = Source(descriptors, check)
         except BadDataError as error:
             message = str(error).removeprefix("model.safetensors " if path.is_file() else "")
             raise PulsenetError(f"{path}{' ' if path.is_file() else ': '}{message}") from error

@@ -6,7 +6,6 @@ Nothing is written out. Each piece is made when it is read.
 import posixpath
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from pulsenet._checkpoint.steady import SteadySource
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits, safetensors
 from pulsenet._format.dtypes import BITS
-from pulsenet._format.layout import File, Layout, Segment, aligned, layout_of
+from pulsenet._format.layout import File, Layout, Segment, aligned, cached_by_layout, layout_of
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.safetensors import SUFFIX, Tensor
 from pulsenet._os.pool import OnProgress, scratch
@@ -123,7 +122,7 @@ class SourceView(SteadySource):
         return rules.corrected_index(self.text(name), sizes, added)
 
 
-@lru_cache(maxsize=1)  # A run's checkpoints nearly all share one layout.
+@cached_by_layout
 def _shards(
     layout: Layout, dtype: str | None, kept: frozenset[str], carried: tuple[_Stored, ...]
 ) -> dict[str, _Shard]:

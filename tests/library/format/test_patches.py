@@ -159,3 +159,25 @@ def test_a_mutated_patch_is_refused_or_gives_the_right_bytes():
             assert replayed(data) == NEW
         except (BadDataError, NewerFormatError):
             continue
+
+
+def test_a_vast_index_is_read_only_if_its_bulk_is_bytes():
+    assert replayed(golden_with(later=bytes(5_000_000), more=[1, {"a": 2}])) == NEW
+    data = golden_with(later=[[]] * 5_000_000)
+    with allocating_under(4_000_000), pytest.raises(BadDataError, match="malformed"):
+        read(data)
+
+
+def test_a_vast_layout_is_unpacked_only_if_it_is_a_list_of_files():
+    sound = raw_layout((b"a", 0, b""), (b"b", 5_000_008, b"{}".ljust(5_000_000)))
+    assert read(golden_with(layout=zstandard.compress(sound))).layout_after(b"") == sound
+    patch = read(golden_with(layout=zstandard.compress(bytes(5_000_000))))
+    with allocating_under(1_000_000), pytest.raises(BadDataError, match="file named"):
+        patch.layout_after(b"")
+
+
+def test_a_segment_needs_a_payload_or_a_base():
+    read(golden.PATCH).check_bases(2)
+    for patch, segments in (golden.PATCH, 0), (golden_with(shifts=numbers(-1, -2, -1)), 2):
+        with pytest.raises(BadDataError, match="malformed"):
+            read(patch).check_bases(segments)
