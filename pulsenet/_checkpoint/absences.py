@@ -36,6 +36,7 @@ class Architecture(NamedTuple):
     layers: int | None = None
     is_tied: bool = True
     is_quantized: bool = False
+    model_type: str = ""
 
     @classmethod
     def of(cls, outer: Mapping[str, Any]) -> "Architecture":
@@ -48,6 +49,7 @@ class Architecture(NamedTuple):
                 layers and int(layers),
                 bool(inner.get("tie_word_embeddings", True)),
                 "quantization_config" in inner,
+                str(outer.get("model_type") or ""),
             )
         return cls()
 
@@ -127,7 +129,10 @@ def wrapper_prefix(base: Layout, own: Layout, model: Architecture) -> str | None
         for t in own.tensors
     )
     prefix = max(prefixes, key=prefixes.__getitem__, default="")
-    return None if prefix[:-1] in f"model transformer backbone {model.kind}" else prefix
+    # A class may take its prefix from a relative, as xlm-roberta does from roberta.
+    own_name = model.model_type.replace("-", "_")
+    known = "", "model", "transformer", "backbone", own_name, *own_name.split("_")
+    return None if prefix[:-1] in known else prefix
 
 
 def _outermost(layout: Layout) -> Iterator[tuple[File, Tensor]]:

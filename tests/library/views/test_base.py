@@ -84,6 +84,8 @@ def test_an_adapter_gets_nothing_of_the_bases_model(tmp_path):
         (LAYERS[1:], "lacks model.layers.0.w"),
         ([f"base_model.model.{name}" for name in LAYERS], "start with 'base_model.model.'"),
         ([f"model.{name}" for name in LAYERS], None),
+        ([f"a.{name}" for name in LAYERS], None),
+        ([f"former.{name}" for name in LAYERS], "start with 'former.'"),
     ],
 )
 def test_a_checkpoint_of_the_bases_architecture_needs_its_tensors(tmp_path, names, fault):
