@@ -1,5 +1,6 @@
 """Take a stopped node's files away. Only what a node makes is removed, and each by its name."""
 
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from pulsenet._store import home, invitations, store
 from pulsenet._store.chain import Chain
 from pulsenet._store.copies import Copies
 from pulsenet._store.home import Identity
-from pulsenet._store.link import SGLANG
+from pulsenet._store.link import SGLANG, linked_copy
 from pulsenet._store.place import PLACE
 from pulsenet_daemon.engines import origin
 from pulsenet_daemon.trainer import keyfile
@@ -58,8 +59,9 @@ def purge(weights: Path) -> dict[Path, list[str]]:
     copies = Copies(weights)
     if copies.link.target:
         copies.link.point_at(None)
-    for link in filter(Path.is_symlink, weights.glob(f"{SGLANG}*")):
-        link.unlink()
+    for link in weights.glob(f"{SGLANG}*"):
+        if re.fullmatch(rf"{SGLANG}(-\d+)?", link.name) and linked_copy(weights, link.name):
+            link.unlink()
     copies.sweep(None, spares=0)
     return {copy: lease.holders(copy) for copy in copies.paths()}
 

@@ -23,9 +23,9 @@ _SHARD_SECONDS = 10  # A process that keeps a shard open for longer is taken to 
 _LONGEST_SECONDS = 120
 
 
-def linked_copy(folder: Path) -> Path | None:
-    """What `current` names, if it is a link that a node made."""
-    link = folder / CURRENT
+def linked_copy(folder: Path, name: str = CURRENT) -> Path | None:
+    """What `current` or another link names, if a node made it."""
+    link = folder / name
     target = str(link.readlink()) if link.is_symlink() else ""
     return folder / target if COPY.fullmatch(target) else None
 
