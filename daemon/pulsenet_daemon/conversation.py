@@ -143,6 +143,7 @@ class Conversations:
         if report.head:
             eager = self.replica.current is not None
             await self.heads.learn(neighbour, report.head, report.holdings, eager)
+        neighbour.reported_at = trio.current_time()
         if report != before or neighbour.conflict != conflict:
             neighbour.report = report
             self.mesh.tree.refresh()

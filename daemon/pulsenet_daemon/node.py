@@ -69,7 +69,9 @@ class Node:
             else None
         )
 
-        health = Health(settings.max_lag, mesh, replica, heads, reconciler, engines, trainer)
+        health = Health(
+            settings.max_lag, mesh, replica, heads, reconciler, downloads, engines, trainer
+        )
         reporter: Reporter = Reporter(
             settings, health, mesh, replica, heads, engines, activity, journal, changes
         )

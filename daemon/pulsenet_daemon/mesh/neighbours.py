@@ -1,6 +1,7 @@
 """The peers that this node is linked to, and what each has said of itself."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -50,6 +51,7 @@ class Neighbour:
         self.is_linked = True
         self.is_near = False  # In this node's site, as the tree has it.
         self.report: Report | None = None
+        self.reported_at = -math.inf  # Unset while a report with a new head is being read.
         self.position: TreePosition | None = None
         self.merge_requests = MergeRequests()
         self.members: dict[str, Member] = {}  # On its side of the tree.

@@ -22,7 +22,7 @@ from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbour
 from pulsenet_daemon.mesh.tree import Tree
 from pulsenet_daemon.tasks import Changes
 
-_QUIET_SECONDS = 15  # Longer than a neighbour leaves between reports.
+QUIET_SECONDS = 15  # Longer than a neighbour leaves between reports.
 GATHERING_SECONDS = 8  # Longer than members take to dial again.
 _ANSWER_SECONDS = 2  # After this, as much of the fleet is shown as is known.
 _WATCH_SECONDS = 30  # After the last question, so that a poll does not fetch it all each time.
@@ -159,7 +159,7 @@ def status_of(member: Member, last_seen: float) -> PeerStatus:
 def _neighbour_status(neighbour: Neighbour, doing: str | None = None) -> PeerStatus:
     report, conflict = neighbour.report, neighbour.conflict
     silence = time.time() - neighbour.last_seen
-    silent = f"It has been silent for {silence:.0f} s." if silence > _QUIET_SECONDS else None
+    silent = f"It has been silent for {silence:.0f} s." if silence > QUIET_SECONDS else None
     return PeerStatus(
         id=neighbour.id,
         name=neighbour.hello.name,

@@ -1,16 +1,22 @@
 """Whether a node is well and ready, and if it is not, why."""
 
+import math
 from dataclasses import dataclass
 
+import trio
+
 from pulsenet._format.control import sendable
+from pulsenet._format.holdings import SEGMENTS, Holdings, Part
 from pulsenet._format.wire import State
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.engines.group import Engines
 from pulsenet_daemon.mesh.mesh import Mesh
+from pulsenet_daemon.mesh.roster import QUIET_SECONDS
 from pulsenet_daemon.status.state import Facts, condition
 from pulsenet_daemon.sync.heads import Heads
 from pulsenet_daemon.sync.reconciler import Reconciler
 from pulsenet_daemon.trainer.publication import Trainer
+from pulsenet_daemon.transfer.downloads import Downloads
 
 
 @dataclass
@@ -20,6 +26,7 @@ class Health:
     replica: Replica
     heads: Heads
     reconciler: Reconciler
+    downloads: Downloads
     engines: Engines
     trainer: Trainer | None
 
@@ -51,17 +58,30 @@ class Health:
     def condition(self) -> tuple[State, str | None]:
         copy, count = self.replica.copy, len(list(self.mesh.neighbours))
         passed_over = self.heads.passed_over
+        linked, head = self.mesh.neighbours.linked(), self.heads.newest
+        trainer = next((each for each in linked if each.is_trainer), None)
+        idle, position = self.reconciler.idle_seconds, self.replica.position
+        since = trio.current_time() - min(idle, QUIET_SECONDS) if idle else -math.inf
+        unheard = (each for each in linked if each.reported_at < since or not each.report)
+        holders = (each for each in linked if _leads(each.holdings, self.verified, head or 0))
         facts = Facts(
             is_trainer=bool(self.trainer),
-            head=self.heads.newest,
+            head=head,
             version=copy.record.version if copy else None,
             damaged=bool(copy and copy.damaged_files),
             fault=self.fault,
             is_unserved=self.had != self.verified,
-            idle_seconds=self.reconciler.idle_seconds,
+            idle_seconds=idle,
+            found_no_route=self.reconciler.found_no_route,
+            position=position,
+            cut_short=self.downloads.cut_short if self.downloads.cut_short > position else None,
             neighbours=count,
+            unheard=next((each.hello.name for each in unheard), None),
+            holder=next((each.hello.name for each in holders), None),
             dial_error=None if count else self.mesh.dialer.error,
             trainer=None if self.trainer else self.mesh.heartbeats.trainer,
+            is_trainer_linked=bool(trainer),
+            trainer_says=trainer.report.reason if trainer and trainer.report else None,
             is_taken_over=bool(self.trainer and self.trainer.authority.is_unrecovered),
             last_linked=self.replica.store.chain.head_version,
             awaited=self.trainer.awaited if self.trainer else None,
@@ -90,7 +110,13 @@ class Health:
             return None
         state, reason = self.condition()
         if state == "current":
-            reason = reason or "Nothing newer is published yet."
+            reason = reason or "No newer version is known yet."
         has = f"version {had}, not {version}" if had else "no version"
         verb = "has" if had == self.verified else "serves"
         return f"This node {verb} {has}, and is {state}. {reason or ''}".strip()
+
+
+def _leads(held: Holdings, version: int | None, head: int) -> bool:
+    """Whether a neighbour has the head whole, or every patch from a version to it."""
+    is_patched = version and any(a <= version + 1 <= head <= b for a, b in held.patches)
+    return bool(is_patched) or held.has(Part(SEGMENTS, head))

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pulsenet._format.control import Progress
 from pulsenet._format.wire import GRACE_SECONDS, State
 
+_SLOW_SECONDS = 60  # After which a node that only seemed slow counts as stuck.
+
 _NOTHING_YET = "Nothing is published yet. Run `pulsenet publish` on the trainer."
+_NONE_KNOWN = (
+    "No node in touch knows of a version. If one is published, check that some member reaches the "
+    "trainer."
+)
 _NO_PAST = (
     "The channel is taken over, and no member has shown a version. If the fleet is up, give a "
     "member's address with --peer. Otherwise the next publish is sent whole."
@@ -14,6 +20,11 @@ _TRAINER_LOST = (
     "The trainer has gone silent without stopping, so a newer version may exist. Check that it "
     "runs, and that some member reaches it."
 )
+_TRAINER_MUTE = (
+    "The trainer is linked but sends no heartbeat, so a newer version may exist. Its own `pulsenet "
+    "status` says whether it may sign."
+)
+_CHECK_LOAD = "If this lasts, check the load on both hosts, and the link between them."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +36,16 @@ class Facts:
     fault: str | None = None  # An error on this host, or a fork.
     is_unserved: bool = False  # It has an engine, which does not have `version`.
     idle_seconds: float = 0  # Since it last found no way forward.
-    neighbours: int = 0
+    found_no_route: bool = False  # Its last search for one has ended, and in vain.
+    position: int = 0  # The last version that it handed out.
+    cut_short: int | None = None  # A version whose download has ended unfinished since then.
+    neighbours: int = 0  # That have reported.
+    unheard: str | None = None  # The name of one whose report is overdue, or is still being read.
+    holder: str | None = None  # The name of one that offers all that the head needs.
     dial_error: str | None = None
     trainer: str | None = None  # As its heartbeat shows it to a peer.
+    is_trainer_linked: bool = False
+    trainer_says: str | None = None  # The reason in its report, if it is linked.
     is_taken_over: bool = False  # A trainer whose channel has a past that it has not found.
     last_linked: int | None = None  # The newest version whose descent has been checked.
     awaited: int | None = None  # On a trainer, the version that its recovery could not get,
@@ -35,28 +53,27 @@ class Facts:
 
 
 def condition(facts: Facts) -> tuple[State, str | None]:
-    alone = None if facts.neighbours or facts.is_trainer else _no_neighbour(facts.dial_error)
+    """The state and its reason. What is merely late is never said to be missing."""
+    alone = None
+    if not (facts.neighbours or facts.is_trainer):
+        alone = _unheard(facts.unheard) if facts.unheard else _no_neighbour(facts.dial_error)
     trouble = f"Version {facts.version} is damaged here. " if facts.damaged else ""
     if facts.fault:
         return "stuck", trouble + facts.fault
-    if facts.awaited and (facts.head is None or facts.version == facts.head):
-        return "current" if facts.head and not facts.damaged else "waiting", _awaited(facts.awaited)
     if facts.head is None:
-        return "waiting", alone or (_NO_PAST if facts.is_taken_over else _NOTHING_YET)
+        return "waiting", alone or _why_no_version(facts)
     if facts.version == facts.head and not facts.damaged:
         if facts.is_unserved:
             return "syncing", f"The engine is switching to version {facts.version}."
-        if facts.passed_over:
-            return "current", _passed_over(facts.passed_over)
-        if alone and facts.trainer == "stopped":
-            return "current", "The trainer has been stopped, and no other node is in touch."
-        return "current", alone or (_TRAINER_LOST if facts.trainer == "lost" else None)
+        return "current", _why_not_newest(facts, alone)
+    busy: State = "repairing" if facts.damaged else "syncing"
     if facts.idle_seconds >= GRACE_SECONDS:
-        lack = _unlinked if facts.last_linked and facts.last_linked < facts.head else _not_offered
-        return "stuck", trouble + (alone or lack(facts.head))
+        if delay := _delay(facts, facts.head):
+            return "stuck" if facts.idle_seconds >= _SLOW_SECONDS else busy, trouble + delay
+        return "stuck", trouble + (alone or _lack(facts, facts.head))
     if facts.damaged:
-        return "repairing", f"Version {facts.version} was damaged on disk, and is being rebuilt."
-    return "syncing", alone
+        return busy, f"Version {facts.version} was damaged on disk, and is being rebuilt."
+    return busy, alone or (_cut_short(facts.cut_short) if facts.cut_short else None)
 
 
 def roughly(progress: Progress | None) -> str | None:
@@ -65,6 +82,68 @@ def roughly(progress: Progress | None) -> str | None:
         return None
     quarters = 4 * progress.done // max(progress.total, 1)
     return f"{progress.activity}: {25 * quarters}% done." if quarters else f"{progress.activity}."
+
+
+def _why_no_version(facts: Facts) -> str:
+    if facts.awaited:
+        return _awaited(facts.awaited)
+    if facts.is_taken_over:
+        return _NO_PAST
+    return _NOTHING_YET if facts.is_trainer or facts.trainer_says == _NOTHING_YET else _NONE_KNOWN
+
+
+def _why_not_newest(facts: Facts, alone: str | None) -> str | None:
+    if facts.awaited:
+        return _awaited(facts.awaited)
+    if facts.passed_over:
+        return _passed_over(facts.passed_over)
+    if alone and facts.trainer == "stopped" and not facts.unheard:
+        return "The trainer has been stopped, and no other node is in touch."
+    if not alone and facts.trainer == "lost":
+        return _TRAINER_MUTE if facts.is_trainer_linked else _TRAINER_LOST
+    return alone
+
+
+def _delay(facts: Facts, head: int) -> str | None:
+    """What a node that is behind still waits for, if it cannot yet say that anything is missing."""
+    if facts.unheard:
+        return _unheard(facts.unheard)
+    if not (facts.neighbours or facts.is_trainer) or facts.position > head or _has_gap(facts, head):
+        return None
+    if facts.holder:
+        return f"{facts.holder} offers version {head}, but nothing is advancing. {_CHECK_LOAD}"
+    if not facts.found_no_route:
+        return f"The work on version {head} is slow. Check this host's load and its disk."
+    return None
+
+
+def _lack(facts: Facts, head: int) -> str:
+    if facts.position > head:
+        return _record_lost(facts.position)
+    return _unlinked(head) if _has_gap(facts, head) else _not_offered(head)
+
+
+def _has_gap(facts: Facts, head: int) -> bool:
+    return bool(facts.last_linked and facts.last_linked < head - 1)
+
+
+def _unheard(name: str) -> str:
+    return f"{name} is linked, but its report is still awaited. {_CHECK_LOAD}"
+
+
+def _cut_short(version: int) -> str:
+    return (
+        f"Version {version} stopped being offered before its download ended, so this node tries "
+        "another way. If that recurs, the link is too slow for the pace of new versions. Raise "
+        "--max-upload or --max-disk on the sender, or publish less often."
+    )
+
+
+def _record_lost(version: int) -> str:
+    return (
+        f"The record of version {version} is lost here, and this node does not go back. Start a "
+        "node that has it, such as the trainer, or give its address with --peer."
+    )
 
 
 def _no_neighbour(dial_error: str | None) -> str:

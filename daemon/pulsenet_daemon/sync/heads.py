@@ -1,6 +1,7 @@
 """Learn the chain from gossip and from neighbours. Neighbours alone are enough."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
@@ -80,7 +81,8 @@ class Heads:
             own = self._chain.head
             is_own = own is not None and own.encoded == head  # As it nearly always is.
             signed = own if own and is_own else verify_record(self._chain.channel, head)
-            neighbour.head = signed.version
+            if neighbour.head != signed.version:
+                neighbour.head, neighbour.reported_at = signed.version, -math.inf
             await self._reach(neighbour, signed)
             oldest = min(wanted.anchors + wanted.copies, default=signed.version)
             while await self._fill_gap(neighbour, oldest):

@@ -46,6 +46,7 @@ class Reconciler:
         self._polling = Backoff(first=_POLL_SECONDS, longest=_POLL_SECONDS)
         self._tried: object = None
         self._stalled_since: float | None = None
+        self.found_no_route = False
         self.fault: str | None = None
 
     async def run(self) -> None:
@@ -154,7 +155,9 @@ class Reconciler:
             return
         stopwatch = self._stopwatch = self._stopwatch or self._journal.start()
         try:
-            if built := await self._builder.newest(lowest, stopwatch):
+            built = await self._builder.newest(lowest, stopwatch)
+            self.found_no_route = not built
+            if built:
                 stopwatch.enter("switch")
                 await trio.to_thread.run_sync(replica.switch, *built)
                 self._journal.note_verified(built[0], stopwatch)

@@ -59,6 +59,7 @@ class Downloads:
         self._replica, self._store, self._scheduler = replica, replica.store, scheduler
         self._neighbours, self._changes = neighbours, changes
         self._merging = trio.Lock()  # The node and a child of it may want the same merged patch.
+        self.cut_short = 0  # The last version of which only some segments could be had.
 
     async def blobs(
         self, parts: Sequence[Part], on_progress: OnProgress, can_wait: bool = False
@@ -96,6 +97,8 @@ class Downloads:
         total = sum(segment.size + 1 for segment in distinct.values())
         with (progress := _Progress(total, on_progress)).counting(transfer, total):
             await self._scheduler.get(transfer, progress.show)
+        if transfer.wanted and transfer.done_bytes:
+            self.cut_short = version
         return not transfer.wanted
 
     async def take_stock(self) -> None:

@@ -4,8 +4,10 @@ import pytest
 
 from pulsenet_daemon.status.state import Facts, condition
 
-CURRENT = {"is_trainer": False, "head": 5, "version": 5, "neighbours": 1}
+CURRENT = {"is_trainer": False, "head": 5, "version": 5, "neighbours": 1, "found_no_route": True}
 NEW, ALONE, IDLE = {"head": None, "version": None}, {"neighbours": 0}, {"idle_seconds": 10}
+BEHIND = IDLE | {"version": 2}
+NOTHING = condition(Facts(is_trainer=True, head=None, version=None))[1]
 
 
 @pytest.mark.parametrize(
@@ -15,7 +17,17 @@ NEW, ALONE, IDLE = {"head": None, "version": None}, {"neighbours": 0}, {"idle_se
         (IDLE, "current", None),
         (ALONE, "current", "^No other node is in touch. "),
         (ALONE | {"is_trainer": True}, "current", None),
-        (NEW, "waiting", "Nothing is published"),
+        (NEW, "waiting", "^No node in touch knows of a version"),
+        (NEW | {"trainer_says": NOTHING}, "waiting", "Nothing is published"),
+        (NEW | ALONE | {"unheard": "a"}, "waiting", "^a is linked"),
+        (BEHIND | {"unheard": "a", "last_linked": 2}, "syncing", "^a is linked"),
+        (BEHIND | {"holder": "a"}, "syncing", "^a offers version 5"),
+        (BEHIND | {"holder": "a", "idle_seconds": 60}, "stuck", "^a offers version 5"),
+        (BEHIND | {"holder": "a", "last_linked": 2}, "stuck", "^No node in touch has the records"),
+        (BEHIND | {"found_no_route": False, "last_linked": 4}, "syncing", "version 5 is slow"),
+        (IDLE | {"version": None, "position": 6}, "stuck", "^The record of version 6 is lost"),
+        ({"version": 2, "cut_short": 3}, "syncing", "^Version 3 stopped being offered"),
+        ({"trainer": "lost", "is_trainer_linked": True}, "current", "^The trainer is linked"),
         (NEW | ALONE | {"is_trainer": True}, "waiting", "Nothing is published"),
         (NEW | ALONE | {"dial_error": "refused"}, "waiting", r"in touch \(refused\).*--peer"),
         ({"version": None}, "syncing", None),
