@@ -15,6 +15,7 @@ from pulsenet._format.record import Record
 from pulsenet._format.wire import GRACE_SECONDS
 from pulsenet._os import lease
 from pulsenet._store.chain import StepBackError
+from pulsenet._store.recoveries import origin
 from pulsenet._store.replica import Copy, Replica
 from pulsenet._store.retention.space import NoRoomError
 from pulsenet_daemon.mesh.heartbeat import LOST_SECONDS
@@ -148,9 +149,16 @@ class Recovery:
             )
             if not found:
                 return None
+            record, folder = found
             with self.authority.recovering():
                 self.changes.notify()
-                return await self.signer.sign_again(*found, check)
+                return await self.signer.sign_again(self._original(record), folder, check)
+
+    def _original(self, record: Record) -> Record:
+        """The record that first had these weights, whose age every peer can judge."""
+        records = self.replica.store.chain.record
+        first = records(origin(record, records))
+        return first if first and first.state == record.state else record
 
     async def _rebuild(self, record: Record, held: ExitStack) -> tuple[Record, Folder] | None:
         def hold(folder: Folder) -> None:

@@ -156,6 +156,17 @@ async def test_a_peer_that_nobody_knew_of_keeps_its_newer_weights_and_the_fleet_
     await expect_restored(cluster, [trainer, peer, ahead], 6)
 
 
+async def test_it_keeps_them_through_a_second_recovery_too(cluster, autojump_clock, key_file):
+    await all_stopped(cluster, key_file, members=False)
+    await cluster.peer()
+    trainer = await cluster.trainer(key_file=key_file)
+    for _ in range(2):
+        assert (await ask(trainer, control.Recover())).record.restores == 3
+    ahead = await cluster.peer("ahead")
+    await trio.sleep(3)
+    assert (ahead.status().state, ahead.status().version) == ("stuck", 6)
+
+
 async def test_that_peer_moves_to_the_next_publish_and_not_by_way_of_the_older_weights(
     cluster, autojump_clock, key_file
 ):
