@@ -263,6 +263,7 @@ EVENTS = {  # Each with its weight.
     "recover": (1, upsets.recover),
     "lose the trainer's folder": (1, upsets.lose_trainer),
     "restore the trainer from a backup": (1, upsets.restore_trainer),
+    "replace the trainer behind a laggard": (1, upsets.replace_behind_a_laggard),
     "lose gossip": (2, lose_gossip),
     "delay gossip": (2, delay_gossip),
     "forge gossip": (2, forge_gossip),

@@ -21,6 +21,7 @@ class Promises:
     def __init__(self, world):
         self.world, self.records, self.readers = world, {}, Counter()
         self.forks_after = math.inf  # The version of the oldest backup that was restored.
+        self.noted = 0  # The version beside the key when the trainer was last replaced.
         self._signed, self._seen, self._quiet_since, self._jobs = [], {}, {}, 0
         self._descriptors = open_descriptors()
 
@@ -95,11 +96,25 @@ class Promises:
         # No node can keep a head whose record was destroyed under it.
         is_lost = _lost_record(host, host.head)
         self.require(2, version >= host.head or is_lost, f"{host.name}'s head fell to {version}")
+        if head and head.record.is_recovery and not (is_lost or self.may_fork(version)):
+            known = max(host.head, 0 if version in self.records else self.noted)
+            restored = self._origin(head.record.restores or version)
+            told = f"{host.name} knew of version {known}, and a recovery takes it to {restored}"
+            self.require(2, restored >= self._origin(known) or self._is_same(head, known), told)
         host.head = version
         if head:
             is_only = self.records.setdefault(version, head).encoded == head.encoded
             self.require(2, is_only or self.may_fork(version), f"version {version} has two records")
             self._signed.append(head.record)
+
+    def _origin(self, version):
+        """The version under which these weights were published, before any recovery."""
+        record = self.records[version].record if version in self.records else None
+        is_restored = record and record.is_recovery and record.restores
+        return self._origin(record.restores) if is_restored else version
+
+    def _is_same(self, signed, version):
+        return version in self.records and self.records[version].record.step == signed.record.step
 
     def _check_copy(self, host, path, record):
         version = record.version

@@ -13,6 +13,7 @@ from system.simulation.determinism import determined
 from system.simulation.events import EVENTS
 from system.simulation.promises import Promises
 from system.simulation.tracing import Trace
+from system.simulation.upsets import join_late
 from system.simulation.world import World
 
 FEWEST_EVENTS, MOST_EVENTS = 10, 16
@@ -68,3 +69,7 @@ async def _play(world, promises, events):
     world.trace.note("calm")
     if lost := await promises.converge(is_scrubbed=chance.random() < 0.2):
         events[f"(no convergence is due: {lost} destroyed everywhere)"] += 1
+    elif max(promises.records) > len(promises.records) or chance.random() < 0.1:
+        world.trace.note("join late")  # Always after a recovery, since no hash leads past one.
+        events["join late"] += 1
+        await join_late(world, promises)
