@@ -106,7 +106,7 @@ class Node:
                 await trio.sleep(TICK_SECONDS)
                 self.reconciler.note_lag(self.heads.newest)
                 self.reporter.take_note()
-                self._uploader.review_demand()
+                self._uploader.demand.review()
                 mesh.tree.is_stuck = bool(self.reconciler.fault)
                 if not self.activity.progress:
                     mesh.dialer.thin_out()

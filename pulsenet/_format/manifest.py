@@ -45,6 +45,10 @@ class Manifest:
     def _numbers(self) -> dict[bytes, int]:
         return {self.hash_of(segment): segment.number for segment in self.layout.segments}
 
+    @staticmethod
+    def size_of(layout: Layout) -> int:
+        return _HEADER.size + len(layout.encoded) + HASH_BYTES * layout.segment_count
+
     def encode(self) -> bytes:
         layout = self.layout.encoded
         return b"".join((_HEADER.pack(_MAGIC, _FORMAT, len(layout)), layout, self.hashes))

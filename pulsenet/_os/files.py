@@ -178,6 +178,11 @@ def _disk_use(entry: os.DirEntry[str] | Path) -> int:
     return disk_use(Path(entry)) if stat.S_ISDIR(status.st_mode) else 512 * status.st_blocks
 
 
+def block_bytes(folder: Path) -> int:
+    """The least that a file takes. Network file systems report their transfer size, so measure."""
+    return max(512 * folder.stat().st_blocks, 4096)
+
+
 def allow_many_open_files() -> None:
     """Raise the limit on open files. The usual 1,024 is below what a checkpoint may have."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

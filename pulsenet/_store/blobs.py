@@ -90,15 +90,15 @@ class Blobs:
             return BlobFile.begin(path, blob, hashes)
 
     def keep(self, wanted: Callable[[int], bool]) -> None:
-        for path in self.folder.iterdir():
-            if (name := _NAME.fullmatch(path.name)) and not wanted(int(name["version"])):
-                path.unlink(missing_ok=True)
+        for path in self._others(wanted):
+            path.unlink(missing_ok=True)
 
-    def size_up_to(self, version: int) -> int:
+    def freed_by(self, wanted: Callable[[int], bool]) -> int:
+        return sum(map(files.disk_use, self._others(wanted)))
+
+    def _others(self, wanted: Callable[[int], bool]) -> list[Path]:
         names = ((path, _NAME.fullmatch(path.name)) for path in self.folder.iterdir())
-        return sum(
-            files.disk_use(p) for p, name in names if name and int(name["version"]) <= version
-        )
+        return [path for path, name in names if name and not wanted(int(name["version"]))]
 
     def _path(self, version: int, root: bytes) -> Path:
         return self.folder / f"{version:012}-{root.hex()}"

@@ -4,11 +4,11 @@ Following the head, catching up, joining, seeding and repairing are all the same
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count
+from itertools import accumulate, count, takewhile
 from typing import NamedTuple
 
 from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, Span
@@ -30,6 +30,7 @@ PACKED_SHARE = 0.67  # Of the dense size.
 # holders, who may be slow, and a neighbour's copy is gone after a step.
 _RARE_ANCHOR_SHARE, _COPY_SHARE = 0.9, 1
 _MERGED_TRIES = 2
+_OUTRUN_SHARE = 0.5  # With more to patch, carrying a download forward saves little.
 
 
 class Start(NamedTuple):
@@ -116,6 +117,22 @@ def plan(
         if route := _cheapest(target, records, supply, share, passed):
             return route
     return None
+
+
+def aim(history: Iterable[Record], lowest: int, supply: Supply, missed: int | None) -> int | None:
+    """An older anchor to settle for, where the steps are too large for a link to keep up with.
+
+    That is the oldest that a neighbour is downloading, so that they share the link, or else, once a
+    try at the version `missed` has failed, the oldest of all, which its holders keep the longest.
+    """
+    held = {version for each in supply.neighbours for version in each.anchors if version >= lowest}
+    anchors = sorted(each for each in held if Start(Kind.REMOTE_ANCHOR, each) in supply.starts)
+    shared = [each for each in anchors if Part(SEGMENTS, each) in supply.coming]
+    if not (anchors and (since := missed or min(shared, default=None))):
+        return None
+    later = takewhile(lambda record: record.version > since, history)
+    shares = accumulate(record.patch_bytes / max(record.dense_bytes, 1) for record in later)
+    return (shared or anchors)[0] if any(each >= _OUTRUN_SHARE for each in shares) else None
 
 
 def _cheapest(

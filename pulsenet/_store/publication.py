@@ -23,7 +23,7 @@ from pulsenet._patch.replay import Read, Replay
 from pulsenet._store.replica import Copy, Replica
 from pulsenet._store.retention import collector
 from pulsenet._store.retention.anchors import should_flag
-from pulsenet._store.retention.policy import packed_bytes
+from pulsenet._store.retention.policy import Extent, packed_bytes
 from pulsenet._views.budget.view import Before, ResidualSummary, write_within
 from pulsenet._wording import listed
 
@@ -141,14 +141,15 @@ def _store_patch(
 ) -> _Stored:
     folder, patches, source = base.folder, replica.store.patches, offer.source
     before = Before.of(base.record, folder)
+    model, manifest = Extent.of(source.layout), Manifest.size_of(source.layout)
     likely = base.record.patch_bytes if base.record.patch else 0
-    if collector.make_room(replica, likely, source.layout.dense_bytes).within_limit < 0:
-        collector.require_room(replica, 0, source.layout.dense_bytes)  # Before the copy is made.
+    if collector.make_room(replica, likely + manifest, model).within_limit < manifest:
+        collector.require_room(replica, manifest, model)  # Before the copy is made.
     draft = _draft(replica, source.layout, held)
     with patches.temporary() as path:
         made, residual = write_within(offer.budget, before, source, path, draft, on_progress)
         file = BlobFile(patches.add(version, made.patch, path))
-    collector.require_room(replica, 0, source.layout.dense_bytes)
+    collector.require_room(replica, manifest, model)
     Replay(folder.manifest, folder.read, [Patch(file.read_at, file.blob.size)])  # As a peer will.
     counts = made.patch.stored_size, made.changed, made.nonfinite
     return _Stored(made.manifest, draft, made.patch, *counts, residual, made.checksums)
@@ -165,7 +166,7 @@ def _store_whole(
             bad[segment] = count
         return segment_hash
 
-    collector.require_room(replica, 0, layout.dense_bytes)
+    collector.require_room(replica, Manifest.size_of(layout), Extent.of(layout))
     read: Read
     storing, building = _half(on_progress, 0), _half(on_progress, 1)
     if collector.make_room_for_anchor(replica, layout):

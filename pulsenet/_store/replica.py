@@ -23,7 +23,8 @@ from pulsenet._os import files
 from pulsenet._os.pool import OnProgress
 from pulsenet._store import home
 from pulsenet._store.copies import Copies, version_of
-from pulsenet._store.retention.anchors import offered
+from pulsenet._store.retention import claims, policy
+from pulsenet._store.retention.policy import Extent, Kept
 from pulsenet._store.retention.space import Room, measure
 from pulsenet._store.store import Store
 
@@ -49,8 +50,8 @@ class Replica:
     ) -> None:
         # With `keeps_base`, version 1's anchor stays for good, to make merged patches from.
         self._data_dir, self._max_disk = data_dir, max_disk
-        self.kept_for_good = {BASE_VERSION} if keeps_base else set()
-        self.in_demand: Set[int] = set()  # What neighbours are downloading. Set it at any time.
+        self._base = {BASE_VERSION} if keeps_base else set()
+        self.in_demand: Set[Part] = set()  # What neighbours are downloading. Set it at any time.
         self.store = Store(data_dir / "store", channel)
         self.copies = Copies(weights_dir)
         linked = min(self.copies.linked_version, self.store.chain.highest)
@@ -66,9 +67,10 @@ class Replica:
         self._resumed = False
         self._next: Copy | None = None  # Verified, but the disk did not take the switch to it.
         self._suspect: Copy | None = None
-        self.collected: tuple[Path, int] | None = None  # The copy, and the store's losses by then.
+        self.collected: object = None  # The `situation` at the last collection.
         self._collected: list[Part] = []  # What the store had after it was last collected.
         self._replaced = 0
+        self._last_good: tuple[int, list[int]] = 0, []  # As of a head.
 
     @property
     def current(self) -> Copy | None:
@@ -89,8 +91,14 @@ class Replica:
         return self._replaced + self.store.losses
 
     @property
+    def situation(self) -> object:
+        """What a collection goes by. The end of a download may make room for an anchor."""
+        wanted = {part.version for part in self.in_demand if part.kind == SEGMENTS}
+        return self.copy and self.copy.folder.path, self.store.losses, wanted
+
+    @property
     def is_collected(self) -> bool:
-        return not self.current or self.collected == (self.current.folder.path, self.store.losses)
+        return not self.current or self.collected == self.situation
 
     @property
     def is_suspect(self) -> bool:
@@ -115,9 +123,15 @@ class Replica:
             self.switch(waiting.record, waiting.folder)
         self._next = None
 
-    def room(self, dense: int) -> Room:
+    def room(self, model: Extent) -> Room:
         in_use = self.copy.folder.path if self.copy else None
-        return measure(self.store, self.copies, in_use, dense, self._max_disk)
+        return measure(self.store, self.copies, in_use, model, self._max_disk)
+
+    def choices(self, is_cutting: bool = False) -> list[Kept]:
+        """What the store may keep: all that is of use, then less and less."""
+        whole = self.store.whole_anchors().keys()
+        held = self._claims(whole, self.store.patches.roots().keys())
+        return list(policy.choices(self.position, whole, self._base, held, is_cutting))
 
     def draft(self, layout: Layout) -> Draft:
         return self.copies.draft(layout, self.copy.folder.path if self.copy else None)
@@ -163,8 +177,10 @@ class Replica:
 
     def take_stock(self) -> None:
         copies = [copy.record.version for copy in self.sources if not copy.damaged_files]
-        anchors = offered(self.store.whole_anchors(), self.in_demand)
-        self._stock = holdings_of(copies, anchors, self.store.patches.roots())
+        whole, patches = self.store.whole_anchors().keys(), self.store.patches.roots().keys()
+        # The base is not offered for its own sake, or every join might start at the trainer.
+        offered = next(policy.choices(self.position, whole, set(), self._claims(whole, patches)))
+        self._stock = holdings_of(copies, filter(offered.has_anchor, whole), patches)
         self.store.merges.take_stock()
 
     def _position_shown(self) -> int:
@@ -175,6 +191,11 @@ class Replica:
         chain = self.store.chain
         newest = min(max(map(version_of, self.copies.paths()), default=0), chain.highest)
         return max(newest, self.copies.linked_version if chain.files.were_written else 0)
+
+    def _claims(self, whole: Set[int], patches: Set[int]) -> list[claims.Claim]:
+        if self._last_good[0] != (head := self.store.chain.head_version):
+            self._last_good = head, claims.before_jumps(self.store.chain.everything(head))
+        return claims.claims(self._last_good[1], self.in_demand, whole, patches)
 
     def _parts(self) -> list[Part]:
         patches = [Part(PATCH, version) for version in sorted(self.store.patches.roots())]

@@ -41,7 +41,7 @@ def verify(replica: Replica, on_progress: OnProgress) -> list[str]:
     records = list[int]()
     checks = _checks(store, records.append, lambda blobs, version: lost[blobs].add(version))
     for_each(list(checks), lambda check: check.run(), on_progress)
-    lost[store.anchors] |= expected[store.anchors][1] - store.whole_anchors()
+    lost[store.anchors] |= expected[store.anchors][1] - store.whole_anchors().keys()
     found = [f"the record of version {version}" for version in sorted(records)]
     for blobs, (kind, _) in expected.items():
         found += (f"the {kind} of version {version}" for version in sorted(lost[blobs]))

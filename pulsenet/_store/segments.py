@@ -44,7 +44,8 @@ class Segments:
     def size(self) -> int:
         """The disk use, cached because each step asks and there may be 100,000 files."""
         if self._measured[0] != (edits := self._edits):
-            self._measured = edits, files.disk_use(self._folder)
+            names = 512 * self._folder.stat().st_blocks
+            self._measured = edits, files.disk_use(self._folder) + names
         return self._measured[1]
 
     def size_of(self, hashes: Iterable[bytes]) -> int:

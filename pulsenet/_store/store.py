@@ -5,7 +5,7 @@ last. Whatever is found damaged is dropped, and counted in `losses`.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from itertools import chain
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from pulsenet._store.blobs import Blobs
 from pulsenet._store.chain import Chain
 from pulsenet._store.merges import Merges
 from pulsenet._store.planner import Route, Supply, plan
-from pulsenet._store.retention.policy import Kept
+from pulsenet._store.retention.policy import Extent, Kept
 from pulsenet._store.segments import Segments
 
 log = logging.getLogger("pulsenet.store")
@@ -51,9 +51,10 @@ class Store:
         self.shelves = self.patches, self.merges.blobs, self.manifests, self.anchors
         self.segments = Segments(folder / "segments", self.note_loss)
         self._oldest = 0  # The version from which patches are kept.
-        self._whole: set[int] = set()
+        self._whole: dict[int, Extent] = {}
         self._whole_when: object = None
         self._collected_when: object = None
+        self.block_bytes = files.block_bytes(folder)
         files.sync(folder)
         files.sync(folder.parent)
         self.drop_unsigned()
@@ -150,12 +151,12 @@ class Store:
         if _hashes(manifest) <= self.segments.hashes():
             self.add_anchor(record.version, manifest, record.manifest.chunk_size)
 
-    def whole_anchors(self) -> set[int]:
+    def whole_anchors(self) -> Mapping[int, Extent]:
         """The anchors that have all their segments. Cached, since each step asks several times."""
         known = self.anchors.roots(), self.losses, (self.folder / "segments").stat().st_ctime_ns
         if known != self._whole_when:
             held = self.segments.hashes()
-            self._whole = {v for v, manifest in self._anchors() if _hashes(manifest) <= held}
+            self._whole = {v: Extent.of(m.layout) for v, m in self._anchors() if _hashes(m) <= held}
             self._whole_when = known
         return self._whole
 
@@ -174,18 +175,20 @@ class Store:
         """The disk use, without the records."""
         return self.segments.size() + sum(files.disk_use(each.folder) for each in self.shelves)
 
-    def size_up_to(self, version: int) -> int:
-        """The most that `collect` can free at a version."""
-        shelves = self.patches, self.merges.blobs, self.anchors
-        return self.segments.size() + sum(each.size_up_to(version) for each in shelves)
+    def freed_by(self, kept: Kept) -> int:
+        """The most that `collect` can free."""
+        anchors = (manifest for version, manifest in self._anchors() if kept.has_anchor(version))
+        staying = self.segments.size_of(set[bytes]().union(*map(_hashes, anchors)))
+        blobs = self.patches.freed_by(kept.has_patch) + self.anchors.freed_by(kept.has_anchor)
+        return self.segments.size() - staying + blobs + files.disk_use(self.merges.blobs.folder)
 
     def downloaded_segments(self) -> set[bytes]:
         return self.segments.hashes().difference(*(_hashes(each) for _, each in self._anchors()))
 
     def collect(self, kept: Kept, position: int, dense: int) -> None:
         self._oldest = kept.first_patch
-        self.anchors.keep(lambda version: version in kept.anchors)
-        self.patches.keep(lambda version: version >= kept.first_patch)
+        self.anchors.keep(kept.has_anchor)
+        self.patches.keep(kept.has_patch)
         self.merges.collect(kept.first_patch if kept.merged else _NO_VERSION, _MERGED_SHARE * dense)
         self._collect_segments(but_for=position)
 

@@ -19,7 +19,7 @@ from pulsenet._errors import PulsenetError
 from pulsenet._format.holdings import Part
 from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
-from pulsenet._store.planner import Kind, Route, Start, plan
+from pulsenet._store.planner import Kind, Route, Start, Supply, aim, plan
 from pulsenet._store.replica import Replica
 from pulsenet._store.retention.space import NoRoomError
 from pulsenet_daemon.sync.gatherer import Gatherer, Recipe, UnavailableError
@@ -53,16 +53,15 @@ class Builder:
         """The newest version that can be made, if that is `lowest` or later."""
         await self._read_seed()
         failed: Failed = set()
-        may_request, self._no_room = True, None
-        while route := (  # A search from the head ends at a recovery, or at a lost record.
-            await self._plan(lowest, self._chain.head_version, failed)
-            or await self._plan(lowest, lowest, failed)
-        ):
+        may_request, missed, self._no_room = True, None, None
+        while route := await self._next_route(lowest, failed, missed):
             if may_request and await self._request_better(route):
                 may_request = False
             elif folder := await self._follow(route, failed, stopwatch):
                 self._gatherer.seed = self._unread_seed = None
                 return route.target, folder
+            else:
+                missed = route.target.version
         if self._no_room:
             raise self._no_room
         return None
@@ -106,10 +105,22 @@ class Builder:
                 await self._requester.wait_for(found)
         return found is not None
 
+    async def _next_route(self, lowest: int, failed: Failed, missed: int | None) -> Route | None:
+        supply, head = self._supply(failed), self._chain.head_version
+        older = await trio.to_thread.run_sync(aim, self._chain.history(), lowest, supply, missed)
+        # A search from the head ends at a recovery, or at a lost record.
+        for highest in filter(None, (older, head, lowest)):
+            if route := await self._plan(lowest, highest, failed):
+                return route
+        return None
+
+    def _supply(self, failed: Failed) -> Supply:
+        return dataclasses.replace(self._gatherer.supply(), failed=frozenset(failed))
+
     async def _plan(
         self, lowest: int, highest: int, failed: Failed, share: float = 1
     ) -> Route | None:
-        supply = dataclasses.replace(self._gatherer.supply(), failed=frozenset(failed))
+        supply = self._supply(failed)
         if copy := self._replica.copy:  # Even a damaged one has good segments.
             own = msgspec.structs.replace(supply.own, copies=(copy.record.version,))
             supply = dataclasses.replace(supply, own=own)

@@ -76,8 +76,8 @@ class Gatherer:
             start = await self._seeded_manifest(route)
         else:
             start = await self._manifest(route.start)
-        segments = start.layout.segments if missing is None else missing
-        room = await trio.to_thread.run_sync(make_room_for_route, self._replica, route, segments)
+        make_room = partial(make_room_for_route, self._replica, route, start.layout, missing)
+        room = await trio.to_thread.run_sync(make_room)
         patches = await self._patches(route.steps)
         replay = await trio.to_thread.run_sync(Replay, start, read or self._reader(start), patches)
         if not route.start.is_remote:
@@ -236,7 +236,10 @@ class Gatherer:
         while chain.head_version - version <= most_lag:
             changed, part = self._changes.upcoming, Part(PATCH, version + 1)
             if record := chain.record(part.version):
-                if not record.patch or spent > PACKED_SHARE * record.dense_bytes:
+                if (
+                    not record.patch
+                    or spent + 2 * record.patch.size > PACKED_SHARE * record.dense_bytes
+                ):
                     return  # A new start would cost less.
                 if spent + record.patch.stored_size > room:
                     return

@@ -9,6 +9,7 @@ from pulsenet._format.holdings import Span
 from pulsenet._format.wire import MOST_MERGE_REQUESTS, MergeRequest, MergeRequests
 from pulsenet._os.pool import unwatched
 from pulsenet._store.replica import Replica
+from pulsenet._store.retention.policy import Extent
 from pulsenet_daemon.mesh.feeds import Feed, on_change
 from pulsenet_daemon.mesh.neighbours import ANSWER_SECONDS, PROBE_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.mesh.tree import Tree
@@ -102,7 +103,9 @@ class MergeRequester:
 
     def _has_room_for(self, span: Span) -> bool:
         record = self._replica.store.chain.record(span.version)
-        return record is not None and self._replica.room(record.dense_bytes).left >= span.size
+        return (
+            record is not None and self._replica.room(Extent(record.dense_bytes)).left >= span.size
+        )
 
     @property
     def _declined(self) -> set[MergeRequest]:

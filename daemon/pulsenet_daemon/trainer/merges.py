@@ -19,6 +19,7 @@ from pulsenet._patch.diff import write_patch
 from pulsenet._patch.replay import Replay
 from pulsenet._store.replica import Copy, Replica
 from pulsenet._store.retention.anchors import ANCHORS_KEPT
+from pulsenet._store.retention.policy import Extent
 from pulsenet._store.store import Store
 from pulsenet_daemon.sync.merge_estimate import fulfilment
 from pulsenet_daemon.sync.merge_requests import MergeRequester
@@ -120,7 +121,7 @@ def merge(
         )
         if made.manifest.state != record.state:
             raise BadDataError(f"The copy of version {record.version} is damaged.")
-        if replica.room(record.dense_bytes).within_limit < 0:
+        if replica.room(Extent.of(copy.folder.manifest.layout)).within_limit < 0:
             raise PulsenetError("It does not fit in the disk limit. Raise --max-disk.")
         statement = Merge(
             base=base,

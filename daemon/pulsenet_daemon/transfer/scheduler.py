@@ -88,7 +88,7 @@ class Scheduler:
         return random.uniform(0, 2) * min(max(_PIECES_PER_HAVE * gap, least), most)
 
     async def _drive(self, transfer: Transfer, on_progress: Callable[[], None]) -> None:
-        was_offered, had = False, transfer.have
+        was_offered, had, holders = False, transfer.have, set[Neighbour]()
         while transfer.wanted:
             changed = self.changes.upcoming
             if transfer.error:
@@ -107,12 +107,17 @@ class Scheduler:
             quiet = trio.current_time() - transfer.active_at
             is_helped = any(each.is_fetching(transfer.part) for each in self._neighbours)
             patience = picker.patience(transfer.largest, transfer.rate)
+            holders.update(each for each in self._neighbours if each.holdings.has(transfer.part))
             if providers:
                 self._relax(
                     transfer, providers, quiet / (patience if is_helped else _UNHELPED_SECONDS)
                 )
-            elif not transfer.is_awaited and (not is_helped or quiet > patience + PATIENCE_SECONDS):
-                return
+            elif not transfer.is_awaited:
+                # Once a holder has dropped it, those who are left would only wait for each other.
+                is_dropped = any(not each.holdings.has(transfer.part) for each in holders)
+                limit = _UNHELPED_SECONDS if is_dropped else patience + PATIENCE_SECONDS
+                if not is_helped or quiet > limit:
+                    return
             with trio.move_on_after(_POLL_SECONDS):
                 await changed.wait()
 

@@ -1,9 +1,8 @@
 """Answer neighbours' requests in turn, and super-seed: send first the pieces that nobody has."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -11,15 +10,15 @@ import trio
 from pulsenet._errors import PulsenetError
 from pulsenet._format import limits, messages, wire
 from pulsenet._format.bitsets import lowest
-from pulsenet._format.holdings import MANIFEST, PATCH, SEGMENTS, Part
+from pulsenet._format.holdings import PATCH, Part
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.p2p.transport import LinkError, Pace, Stream
 from pulsenet_daemon.transfer.answers import Answers
+from pulsenet_daemon.transfer.demand import Demand
 from pulsenet_daemon.transfer.uplink import Uplink
 
 _THREADS = 4  # For bulk, and as many for the rest.
-_DEMAND_SECONDS = 60  # After a reply, in which its reader is expected back for more.
 _SENT_SECONDS = 30  # Whoever got a piece longer ago may be gone.
 _MOST_PARTS = 64
 
@@ -50,8 +49,7 @@ class Uploader:
     def __init__(self, replica: Replica, max_upload: float | None) -> None:
         self._answers, self._uplink, self._sent = Answers(replica), Uplink(max_upload), Sent()
         self._threads = {is_bulk: trio.CapacityLimiter(_THREADS) for is_bulk in (False, True)}
-        self._replica = replica
-        self._demand: dict[Neighbour, tuple[int, float]] = {}  # A version, and until when.
+        self.demand = Demand(replica)
 
     async def serve(self, neighbour: Neighbour, stream: Stream, turns: Turns) -> None:
         """Answer a stream's requests. A neighbour's streams share one turn for each kind."""
@@ -60,33 +58,10 @@ class Uploader:
                 request = _decoded(await stream.receive(limits.REQUEST_BYTES))
                 is_bulk = _is_bulk(request)
                 async with turns[is_bulk]:
-                    with self._in_demand(neighbour, _whole_version(request)):
+                    with self.demand.serving(neighbour, request):
                         job = self._job(neighbour, request)
                         reply = await trio.to_thread.run_sync(job, limiter=self._threads[is_bulk])
                         await stream.send(reply, self._pace(request))
-
-    def review_demand(self) -> None:
-        """Tell the replica which anchors neighbours are still downloading."""
-        now = trio.current_time()
-        self._demand = {
-            neighbour: (version, until)
-            for neighbour, (version, until) in self._demand.items()
-            if until > now and max(neighbour.holdings.copies, default=0) < version
-        }
-        self._replica.in_demand = frozenset(version for version, _ in self._demand.values())
-
-    @contextmanager
-    def _in_demand(self, neighbour: Neighbour, version: int | None) -> Iterator[None]:
-        def note(seconds: float) -> None:
-            if version:
-                self._demand[neighbour] = version, trio.current_time() + seconds
-                self.review_demand()
-
-        note(math.inf)
-        try:
-            yield
-        finally:
-            note(_DEMAND_SECONDS)
 
     def _pace(self, request: wire.Request | None) -> Pace:
         if _is_bulk(request) or (isinstance(request, wire.GetChunk) and request.can_wait):
@@ -109,12 +84,6 @@ def _is_bulk(request: wire.Request | None) -> bool:
     if isinstance(request, wire.GetChunk | wire.GetUnsent):
         return request.part.is_bulk
     return isinstance(request, wire.GetSegment)
-
-
-def _whole_version(request: wire.Request | None) -> int | None:
-    if isinstance(request, wire.GetChunk | wire.GetUnsent):
-        return request.part.version if request.part.kind in (MANIFEST, SEGMENTS) else None
-    return request.version if isinstance(request, wire.GetSegment) else None
 
 
 def _decoded(encoded: bytes) -> wire.Request | None:

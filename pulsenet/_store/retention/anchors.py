@@ -23,16 +23,6 @@ def should_flag(
     return True
 
 
-def offered(whole: Set[int], in_demand: Set[int]) -> list[int]:
-    """The anchors to offer: the newest, after one older that somebody is still downloading.
-
-    That lets a join end on a link of any speed. One is enough: the next joiner takes its turn.
-    """
-    ordered = sorted(whole)
-    older = [version for version in ordered[:-ANCHORS_KEPT] if version in in_demand]
-    return older[:1] + ordered[-ANCHORS_KEPT:]
-
-
 def needs_anchor(history: Iterable[Record], whole_anchors: Set[int], patches: Set[int]) -> bool:
     """Whether a node should cut an anchor of its version, which is the first in `history`.
 

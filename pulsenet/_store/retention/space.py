@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pulsenet._errors import PulsenetError
 from pulsenet._os import files, lease
 from pulsenet._store.copies import Copies, version_of
-from pulsenet._store.retention.policy import default_limit
+from pulsenet._store.retention.policy import Extent, default_limit
 from pulsenet._store.store import Store
 from pulsenet._wording import listed, size
 
@@ -44,13 +44,14 @@ class Room(NamedTuple):
 
 
 def measure(
-    store: Store, copies: Copies, in_use: Path | None, dense: int, limit: int | None
+    store: Store, copies: Copies, in_use: Path | None, model: Extent, limit: int | None
 ) -> Room:
-    """The room that is left, if the next version takes `dense` bytes."""
+    """The room that is left, if the next version is of that model."""
     held, spare = copies.retired(in_use)
     kept = [files.disk_use(path) for path in (in_use, *held) if path]
-    to_come = dense if in_use else 2 * dense
-    retired, limit = sum(map(files.disk_use, spare)), limit or default_limit(max([dense, *kept]))
+    to_come, retired = model.dense * (1 if in_use else 2), sum(map(files.disk_use, spare))
+    models = model, *map(Extent, kept), *store.whole_anchors().values()
+    limit = limit or default_limit(models, store.block_bytes)
     surplus, free = max(retired - to_come, 0), shutil.disk_usage(store.folder).free
     if store.folder.stat().st_dev == copies.folder.stat().st_dev:
         free -= max(to_come - retired - sum(map(files.disk_use, copies.drafts())), 0)

@@ -78,7 +78,8 @@ def test_the_patch_from_version_1_needs_no_record_and_alone_encloses_a_manifest(
 
 
 def test_the_first_anchor_is_kept_for_merging_but_not_offered(trainer):
-    assert (trainer.store.whole_anchors(), trainer.replica.holdings.anchors) == ({1, 4, 7}, (4, 7))
+    assert set(trainer.store.whole_anchors()) == {1, 4, 7}
+    assert trainer.replica.holdings.anchors == (4, 7)
 
 
 @pytest.mark.parametrize(("base", "fault"), [(3, "no longer kept"), (HEAD, "backwards")])

@@ -15,7 +15,7 @@ from pulsenet._format.hashing import digest
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL
 from pulsenet_daemon.trainer import merges
-from pulsenet_daemon.transfer import upload
+from pulsenet_daemon.transfer import demand
 from system.node.cluster import ask
 
 SHARD = "model-00001-of-00002.safetensors"
@@ -259,7 +259,7 @@ async def test_a_base_is_published_once_and_ahead_of_any_step(cluster, autojump_
 async def test_a_join_that_outlasts_every_anchor_ends_and_fetches_nothing_twice(
     cluster, autojump_clock, pause, monkeypatch
 ):
-    monkeypatch.setattr(upload, "_whole_version", lambda _: None)  # As if another had its turn.
+    monkeypatch.setattr(demand, "_wanted", lambda _: None)  # As if there were no room for it.
     cluster.run = Run(cluster.folder / "run", [20_000] * 30, share=0.0002)
     trainer = await cluster.trainer(anchor_every=1, max_upload=40_000)
     record = await cluster.publish(trainer)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections import Counter, namedtuple
+from collections import Counter, defaultdict, namedtuple
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from checkpoints import Run, files_of, flip_byte, write_safetensors
 from pulsenet import PulsenetError
 from pulsenet._format import control
 from pulsenet._os import files, lease
+from pulsenet._store.segments import Segments
 from system.node.cluster import ask
 from system.node.scenes import SHARD, copy_of, following, stored
 
@@ -231,3 +232,43 @@ async def test_a_copy_with_no_anchor_is_not_downloaded_again_for_a_small_loss(
     flip_byte(stored(peer, kind)[-1])
     await cluster.expect(peer := await cluster.peer(max_disk=limit))
     assert peer.mesh.transport.bytes_received < DENSE / 100
+
+
+@pytest.mark.parametrize(("models", "anchors"), [(None, (3, 5)), (5, ())])
+async def test_tiny_tensors_count_as_the_blocks_that_they_take(
+    cluster, autojump_clock, monkeypatch, models, anchors
+):
+    monkeypatch.setattr("pulsenet._store.retention.policy._LEAST_DEFAULT", 0)
+    cluster.run, written = Run(cluster.folder / "tiny", [500] * 300, share=0.0005), []
+    put, limit = Segments.put, models and models * 330_000
+    monkeypatch.setattr(Segments, "put", lambda *given: written.append(put(*given)))
+    trainer = await cluster.trainer(max_disk=limit, anchor_every=2)
+    await cluster.publish(trainer, steps=6)
+    assert trainer.replica.holdings.anchors == anchors
+    assert len(written) <= 300 * 3 * bool(anchors)
+    if anchors:
+        assert (await ask(trainer, control.Rollback(4))).record.restores == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step_seconds", "peers"), [("BF16", 2, 1), ("BF16", 4, 3), ("U8", 4, 3)]
+)
+async def test_a_dense_run_on_a_slow_link_gains_a_version_about_once_a_download(
+    cluster, autojump_clock, monkeypatch, dtype, step_seconds, peers
+):
+    monkeypatch.setattr("pulsenet._store.retention.policy._LEAST_DEFAULT", 0)
+    chance, size, nodes, seen = np.random.default_rng(0), 50_000, [], defaultdict(set)
+    trainer = await cluster.trainer(max_upload=12 * size * (0.67 if dtype == "BF16" else 1) / 10)
+    for step in range(64 // step_seconds):
+        if len(nodes) < peers:  # They come one by one, so each wants another version.
+            nodes.append(await cluster.peer(f"peer-{step}"))
+        folder = cluster.folder / f"dense-{step}"
+        if dtype == "BF16":
+            folder = Run(folder, [size // 2] * 12, step).step()
+        else:
+            tensors = {f"t{number}": ("U8", [size], chance.bytes(size)) for number in range(12)}
+            write_safetensors(folder / "model.safetensors", tensors)
+        await cluster.publish(trainer, folder=folder, pause=step_seconds)
+        for node in nodes:
+            seen[node].add(node.status().version)
+    assert min(len(versions - {None}) for versions in seen.values()) >= 5  # Of 6 downloads.

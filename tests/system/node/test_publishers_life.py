@@ -79,7 +79,7 @@ async def test_a_rollback_is_a_new_version_with_the_old_weights_and_step(cluster
 
 
 @pytest.mark.parametrize(
-    ("version", "fault"), [(9, "no version 9.*newest is 8"), (2, "not kept.*versions 1, 4 to 8")]
+    ("version", "fault"), [(9, "no version 9.*newest is 8"), (2, "not kept.*versions 4 to 8")]
 )
 async def test_a_rollback_to_what_cannot_be_had_signs_nothing(
     cluster, autojump_clock, version, fault

@@ -142,7 +142,8 @@ async def damage_stored(world, promises, pattern):
 
 
 async def fill_disk(world, promises):
-    folder = world.any_host().folder / world.chance.choice(["", "store", "weights"])
+    (host := world.any_host()).was_short_of_disk = True
+    folder = host.folder / world.chance.choice(["", "store", "weights"])
     world.disk.writes_left[folder] = world.chance.randrange(12)
     await world.offer()
     await world.a_while()
@@ -153,6 +154,7 @@ async def limit_disk(world, promises):
     """Files take whole blocks, so this is from too little for two copies to nearly enough."""
     async with (host := world.any_host()).stopped():
         host.settings["max_disk"] = world.chance.randint(50_000, 150_000)
+        host.was_short_of_disk = True
     await publish_burst(world, promises)
     await world.a_while()
     async with host.stopped():
@@ -259,6 +261,7 @@ EVENTS = {  # Each with its weight.
     "publish a burst": (2, publish_burst),
     "publish dense": (3, publish_dense),
     "publish a new layout": (3, publish_new_layout),
+    "publish by mistake": (1.5, upsets.publish_by_mistake),
     "roll back": (2, upsets.roll_back),
     "recover": (1, upsets.recover),
     "lose the trainer's folder": (1, upsets.lose_trainer),

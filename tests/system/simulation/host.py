@@ -14,6 +14,7 @@ class Host:
         self.cluster, self.name, self.settings = cluster, name, settings
         self.folder = cluster.folder / name
         self.node, self._calls, self._switch = None, set(), trio.StrictFIFOLock()
+        self.was_short_of_disk = False
         self._forget()
 
     def wipe(self):

@@ -17,6 +17,23 @@ async def roll_back(world, promises):
         promises.require(1, is_right, f"the rollback to version {old.version} has other weights")
 
 
+async def publish_by_mistake(world, promises):
+    """A model of half the size, and then others in which every weight differs."""
+    trainer, weights, replies = world.hosts[0], world.run.weights, []
+    node, first = trainer.node, weights[0]
+    for _ in range(3):
+        weights[0] = world.run.random.integers(2**15, size=first.size // 2, dtype=first.dtype)
+        replies.append(await world.offer())
+    weights[0] = first
+    if not all(replies) or not (good := promises.records.get(replies[0].record.version - 1)):
+        return
+    located = await trainer.ask(control.Locate(good.version, 5, False))
+    is_jump = good.record.dense_bytes > 1.1 * replies[0].record.dense_bytes
+    is_upset = trainer.damaged or trainer.was_short_of_disk or world.is_trainer_replaced
+    if is_jump and trainer.node is node and trainer.head <= good.version + 20 and not is_upset:
+        promises.require(4, located, f"mistakes have erased version {good.version}")
+
+
 async def recover(world, promises):
     await world.recover()
 

@@ -1,0 +1,52 @@
+"""What a node keeps ahead of its own anchor: the last good model, and what is being downloaded."""
+
+import math
+from collections.abc import Iterable, Set
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from pulsenet._format.holdings import PATCH, Part
+from pulsenet._format.record import Record
+
+VERSIONS_TO_NOTICE = 20  # After that, a jump is taken to be meant.
+_JUMP_STEPS = 4
+_JUMP_SHARE = 0.05  # Of the model. A smaller change does not push any anchor out.
+
+
+class Claim(NamedTuple):
+    """An anchor, patches, or an anchor with the patches that lead on from it."""
+
+    anchor: int | None
+    patches: range = range(0)
+
+
+def before_jumps(history: Iterable[Record]) -> list[int]:
+    """The versions, oldest first, that the latest records left by what may be a mistake.
+
+    That is a jump: to a model of another size, or by a patch far larger than the step before it.
+    """
+    found, step = [], math.inf
+    for before, record in pairwise(reversed([*islice(history, VERSIONS_TO_NOTICE + 1)])):
+        step = before.patch_bytes if before.patch and not before.restores else step
+        is_large = record.patch_bytes > max(_JUMP_STEPS * step, _JUMP_SHARE * record.dense_bytes)
+        is_resized = abs(record.dense_bytes - before.dense_bytes) > _JUMP_SHARE * before.dense_bytes
+        if is_resized or (is_large and record.state != before.state):
+            found.append(before.version)
+    return found
+
+
+def claims(
+    last_good: Iterable[int], demand: Set[Part], whole: Set[int], patches: Set[int]
+) -> list[Claim]:
+    """The claims on a store, strongest first. Of each kind the oldest is the hardest to replace."""
+    found = []
+    for version in last_good:
+        anchor = max((each for each in whole if each <= version), default=None)
+        if anchor and all(each in patches for each in range(anchor + 1, version + 1)):
+            found.append(Claim(anchor, range(anchor + 1, version + 1)))
+    for part in sorted(demand, key=lambda part: (part.version, part.kind)):
+        if part.kind == PATCH:
+            found.append(Claim(None, range(part.version, part.version + 1)))
+        elif part.version in whole:
+            found.append(Claim(part.version))
+    return found
