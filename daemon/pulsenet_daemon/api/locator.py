@@ -60,6 +60,8 @@ class Locator:
             await until_clear(self.changes, obstacle, left, tell)
             if copy := replica.current:
                 is_touched = copy.stamps != await trio.to_thread.run_sync(copy.folder.stamps)
+                if copy is not replica.current:  # Its files may be in another copy by now.
+                    continue
                 if not is_touched and str(copy.folder.path) != reported:
                     return copy
                 suspect, reported = copy, None
