@@ -122,8 +122,8 @@ class Chain:
         for signed in reversed(records):
             with self._writing:
                 child = self.get(signed.version + 1)
-                is_wanted = signed.version in self._wanted() and not self.get(signed.version)
-                if is_wanted and child and child.follows(signed):
+                is_gap = signed.version in self._unreadable or not self.get(signed.version)
+                if is_gap and signed.version in self._wanted() and child and child.follows(signed):
                     self._write(signed, durable=durable)
 
     def gap_from(self, newest: int) -> range:

@@ -85,6 +85,21 @@ def test_a_damaged_record_is_a_gap_until_it_is_filled_in(start, file_of, damage)
     assert (chain.damaged(), versions(start())) == ([], [4, 3, 2, 1])
 
 
+def test_a_reader_that_just_missed_a_record_does_not_stop_the_filling_in(start, monkeypatch):
+    chain = start(RUN[3:4])
+
+    def miss_it_as_another_thread_adds_it(version):
+        monkeypatch.undo()
+        chain.fill_in(RUN[2:3])
+        assert chain.newest_gap() == 2
+        raise FileNotFoundError
+
+    monkeypatch.setattr(chain.files, "read", miss_it_as_another_thread_adds_it)
+    assert chain.get(3) is None
+    chain.fill_in(RUN[: chain.newest_gap()])
+    assert (chain.newest_gap(), versions(chain)) == (None, [4, 3, 2, 1])
+
+
 def test_a_damaged_head_keeps_its_number_taken(start, file_of):
     start(RUN[:3])
     flip_byte(file_of(3))
