@@ -114,6 +114,38 @@ async def test_any_sign_of_newer_weights_keeps_older_ones_from_being_restored(
     assert peer.status().version == 3
 
 
+async def test_so_does_news_that_comes_just_before_the_signing(
+    cluster, autojump_clock, key_file, monkeypatch
+):
+    await all_stopped(cluster, key_file, members=False)
+    await cluster.peer()
+    trainer = await cluster.trainer(key_file=key_file)
+    newest = Chain(cluster.folder / "ahead/store/records", trainer.replica.store.chain.channel)
+    publish = trainer.reconciler.publish
+
+    async def overtaken(prepare):
+        trainer.overhear(newest.head.encoded)
+        return await publish(prepare)
+
+    monkeypatch.setattr(trainer.reconciler, "publish", overtaken)
+    assert (await ask(trainer, control.Recover())).record is None
+
+
+async def test_and_so_does_a_shorter_branch_that_was_signed_later(cluster, autojump_clock):
+    trainer = await cluster.trainer()
+    await cluster.publish(trainer)
+    shutil.copytree(cluster.folder / "trainer", cluster.folder / "backup", symlinks=True)
+    await cluster.publish(trainer, steps=2)
+    await cluster.stop(trainer)
+    backup, peer = await cluster.trainer("backup"), await cluster.peer(via=["backup"])
+    await cluster.expect(peer, (await cluster.publish(backup)).version)
+    await cluster.stop(backup)
+    trainer = await cluster.trainer()
+    await trio.sleep(10)
+    assert "forked" in trainer.status().reason
+    assert (await ask(trainer, control.Recover())).record is None
+
+
 async def test_a_damaged_record_keeps_older_weights_from_being_restored(cluster, autojump_clock):
     trainer, peer = await following(cluster)
     await cluster.stop(peer)
