@@ -69,12 +69,17 @@ async def linger(
 ) -> Reached:
     """Wait until every member in touch has the trainer's head, or can get it from another."""
     head = health.replica.store.chain.head_version if health.trainer else 0
+    seen = roster.statuses()
 
     def is_shared() -> bool:
         return any((peer.version or 0) >= head for peer in roster.statuses())
 
     def obstacle() -> str | None:
-        if lacking := dependants(roster.statuses(), head):
+        nonlocal seen
+        before, seen = seen, roster.statuses()
+        if gone := departures(before, seen, head):
+            tell(gone)
+        if lacking := dependants(seen, head):
             return lacking
         if not roster.has_gathered:
             return _COUNTING

@@ -58,8 +58,12 @@ def left_behind(fleet: Sequence[PeerStatus], version: int) -> str | None:
 
 
 def dependants(members: Sequence[PeerStatus], version: int) -> str | None:
-    """Which neighbours have yet to fetch the version. Any other member is linked through them."""
-    names = [each.name for each in members if each.is_neighbour and (each.version or 0) < version]
+    """Who may need this node for the version: its neighbours, and those that may be restarting.
+
+    Any other member is linked through the neighbours, and so can get what they have.
+    """
+    near = (each for each in members if each.is_neighbour or each.reason == OUT_OF_TOUCH)
+    names = [each.name for each in near if (each.version or 0) < version]
     return f"These have yet to fetch version {version}: {listed(names)}." if names else None
 
 

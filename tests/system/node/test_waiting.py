@@ -98,6 +98,18 @@ async def test_a_trainer_lingers_for_every_neighbour_that_lacks_the_head(cluster
     assert slow.status().version == 2
 
 
+async def test_a_trainer_lingers_for_a_peer_that_may_be_restarting(cluster, autojump_clock):
+    trainer, _, lost = await cluster.trainer(), await cluster.peer(), await cluster.peer("lost")
+    await cluster.publish(trainer, pause=5)
+    await cluster.stop(lost)
+    await cluster.publish(trainer)
+    await ask(trainer, control.Linger(None, True), tell=(told := []).append)
+    assert told == [
+        "Still waiting. These have yet to fetch version 2: lost.",
+        "Gave up on these, which left the fleet without version 2: lost.",
+    ]
+
+
 async def test_a_restarted_trainer_lingers_until_its_peers_have_linked(cluster, autojump_clock):
     trainer, peer = await cluster.trainer(), await cluster.peer()
     await cluster.publish(trainer, pause=15)

@@ -181,3 +181,18 @@ def test_a_forked_worker_does_not_close_its_parents_publisher(publisher, monkeyp
         child.setattr(os, "getpid", lambda: 0)
         publisher._at_exit()
     assert publisher.publish({"a": torch.zeros(1)}).changed == 1
+
+
+def test_a_snapshot_that_a_frozen_node_may_yet_read_is_not_refilled(publisher, monkeypatch):
+    def freeze(client, open_files, *_):
+        with open_files() as files:
+            lent.append(os.fdopen(os.dup(files["model.safetensors"]), "rb"))
+        raise pulsenet.WaitTimeoutError("The node does not answer.")
+
+    lent = []
+    with monkeypatch.context() as patch, pytest.raises(pulsenet.WaitTimeoutError):
+        patch.setattr("pulsenet._client.publication.publish", freeze)
+        publisher.publish({"a": torch.zeros(4)})
+    publisher.publish({"a": torch.ones(4)})
+    with lent[0] as file:
+        assert file.read().endswith(bytes(16))
