@@ -15,6 +15,7 @@ from pulsenet._format.record import check_version
 T = TypeVar("T")
 
 _GRACE_SECONDS = 5  # For a node to say in its own words why the time ran out.
+_DYING_SECONDS = 0.2  # A killed node's socket takes connections for a moment longer.
 _LONGEST_SECONDS = 1e9  # Sockets take no more.
 
 
@@ -55,6 +56,7 @@ def persist(
             f"The node in {client.data_dir} stopped before it answered. "
             "It will be asked again once it is back."
         )
+        time.sleep(_DYING_SECONDS)
         startup = RESTART_SECONDS
 
 

@@ -20,6 +20,7 @@ UNKNOWN = control.Failure("PulsenetError", "The request is malformed.")  # As 0.
 def quick(monkeypatch):
     for name in "SILENCE_SECONDS", "_PING_SECONDS", "_TICK_SECONDS", "_NOTE_SECONDS":
         monkeypatch.setattr(connection, name, getattr(connection, name) / 100)
+    monkeypatch.setattr(waits, "_DYING_SECONDS", 0)
 
 
 @pytest.fixture
