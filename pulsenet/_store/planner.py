@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from itertools import accumulate, count, takewhile
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, Span
@@ -124,15 +124,23 @@ def aim(history: Iterable[Record], lowest: int, supply: Supply, missed: int | No
 
     That is the oldest that a neighbour is downloading, so that they share the link, or else, once a
     try at the version `missed` has failed, the oldest of all, which its holders keep the longest.
+    It is never one from before a rollback or a recovery, whose weights may be a mistake.
     """
     held = {version for each in supply.neighbours for version in each.anchors if version >= lowest}
-    anchors = sorted(each for each in held if Start(Kind.REMOTE_ANCHOR, each) in supply.starts)
-    shared = [each for each in anchors if Part(SEGMENTS, each) in supply.coming]
-    if not (anchors and (since := missed or min(shared, default=None))):
+    held = {each for each in held if Start(Kind.REMOTE_ANCHOR, each) in supply.starts}
+    shared = {each for each in held if Part(SEGMENTS, each) in supply.coming}
+    if not (held and (missed or shared)):
         return None
-    later = takewhile(lambda record: record.version > since, history)
-    shares = accumulate(record.patch_bytes / max(record.dense_bytes, 1) for record in later)
-    return (shared or anchors)[0] if any(each >= _OUTRUN_SHARE for each in shares) else None
+    oldest = min(*held, missed or min(shared))
+    recent = list(takewhile(lambda record: record.version > oldest, history))
+    fresh = next((each.version for each in recent if each.restores or each.is_recovery), 0)
+    held = {each for each in held if each >= fresh}
+    shared &= held
+    if not (held and (since := missed or min(shared, default=None))):
+        return None
+    later = (each for each in recent if each.version > since)
+    share = sum(each.patch_bytes / max(each.dense_bytes, 1) for each in later)
+    return min(shared or held) if share >= _OUTRUN_SHARE else None
 
 
 def _cheapest(

@@ -108,11 +108,17 @@ class Builder:
     async def _next_route(self, lowest: int, failed: Failed, missed: int | None) -> Route | None:
         supply, head = self._supply(failed), self._chain.head_version
         older = await trio.to_thread.run_sync(aim, self._chain.history(), lowest, supply, missed)
+        settled = await self._plan(lowest, older, failed) if older else None
+        if settled and not any(each.merged for each in supply.neighbours):
+            return settled
         # A search from the head ends at a recovery, or at a lost record.
-        for highest in filter(None, (older, head, lowest)):
-            if route := await self._plan(lowest, highest, failed):
-                return route
-        return None
+        newest = await self._plan(lowest, head, failed)
+        if lowest and not newest:
+            newest = await self._plan(lowest, lowest, failed)
+        if not (settled and newest):
+            return settled or newest
+        # A merged patch from a seed or an old copy may take less of the link than any anchor.
+        return newest if newest.cost < settled.cost and not newest.start.is_remote else settled
 
     def _supply(self, failed: Failed) -> Supply:
         return dataclasses.replace(self._gatherer.supply(), failed=frozenset(failed))

@@ -188,3 +188,23 @@ def test_the_plan_is_as_good_as_a_search_of_every_route():
             assert route.target.version == newest
             used |= {route.start.kind, *(step.kind for step in route.steps)}
     assert used == {*Kind, PATCH, MERGED}
+
+
+@pytest.mark.parametrize(
+    ("undoing", "coming", "missed", "aimed"),
+    [
+        ({}, [], None, None),
+        ({}, [3], None, 3),
+        ({}, [], 3, 2),
+        ({"restores": 1}, [3], None, None),
+        ({"restores": 1}, [3, 4], None, 4),
+        ({"restores": 1}, [], 3, 4),
+        ({"since": 4}, [], 3, 4),
+    ],
+)
+def test_a_slow_link_settles_for_no_version_that_has_been_undone(undoing, coming, missed, aimed):
+    dense = history([None] + [600_000] * 4)
+    records = [msgspec.structs.replace(each, patch_bytes=600_000) for each in dense]
+    records[1] = msgspec.structs.replace(records[1], **undoing)  # It is version 4.
+    supply = Supply(has(1), [has(5, [2, 3, 4, 5])], {Part(SEGMENTS, v) for v in coming})
+    assert planner.aim(records, 2, supply, missed) == aimed

@@ -14,6 +14,7 @@ from pulsenet._format import control, wire
 from pulsenet._format.hashing import digest
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL
+from pulsenet_daemon.sync import builder
 from pulsenet_daemon.trainer import merges
 from pulsenet_daemon.transfer import demand
 from system.node.cluster import ask
@@ -188,6 +189,17 @@ async def test_a_damaged_merged_patch_is_not_passed_on(cluster, autojump_clock):
     peer = await cluster.peer(seed=cluster.folder / "run" / "step-1")
     await cluster.expect(peer, seconds=30)
     assert [each.reason for each in peer.status().peers] == [None]
+
+
+async def test_a_seed_is_used_while_a_slow_neighbour_downloads_an_old_anchor(
+    cluster, autojump_clock, monkeypatch
+):
+    """That neighbour is mocked, by the anchor which it would have the peer settle for."""
+    await cluster.publish(await cluster.trainer(anchor_every=3), steps=8)
+    await trio.sleep(2)
+    monkeypatch.setattr(builder, "aim", lambda _, lowest, *rest: 4 if lowest <= 4 else None)
+    await cluster.expect(peer := await cluster.peer(seed=cluster.folder / "run" / "step-1"))
+    assert peer.mesh.transport.bytes_received < 200_000  # A tenth of the model.
 
 
 def resharded(cluster, seed):
