@@ -27,7 +27,7 @@ class Clones:
     def __init__(self, settings: Settings, endpoints: list[str]) -> None:
         self._settings, self._data = settings, settings.data_dir
         self._endpoints = tuple(sorted(endpoints))
-        before = read_place(self._data)
+        before = read_place(self._data) if home.has_identity(self._data) else None
         self._came_from = before.host if before and is_elsewhere(before, self._here()) else None
 
     def own_identity(self, identity: Identity) -> Identity:

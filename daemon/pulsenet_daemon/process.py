@@ -86,13 +86,14 @@ def _start(
 
         stack.enter_context(home.occupy(data, "data"))
         stack.enter_context(home.occupy(weights, "weights"))
+        ip, port = listener.getsockname()[:2]
+        # This comes first, since saving a new ticket gives the identity file another inode.
+        clones = Clones(settings, advertised or own_addresses(ip, port, peer_id=""))
         is_first_start = not home.has_identity(data)
         keyfile.save_identity(data, settings.key_file, identity)
         if is_first_start and identity.channel_secret:
             is_old = home.is_unrecovered(data)
             log.info("The key file's channel is taken over." if is_old else "The channel is new.")
-        ip, port = listener.getsockname()[:2]
-        clones = Clones(settings, advertised or own_addresses(ip, port, peer_id=""))
         identity = clones.own_identity(identity)
         files.allow_many_open_files()
         node = Node(settings, identity, peer_id_of(identity.peer_secret))

@@ -36,3 +36,14 @@ def test_mocked_nfs_commands_name_the_host_that_has_the_folder(shell, monkeypatc
             refusal = shell.on("shared", *command, status=None)
             assert refusal.returncode and "host gpu-1" in refusal.stderr
         assert {path: path.stat().st_ino for path in data.rglob("*")} == before
+
+
+def test_a_peer_with_a_new_ticket_and_a_new_address_keeps_its_id(shell):
+    shell.start("trainer", "serve")
+    ids = set()
+    for name in "old", "new":
+        ticket = shell.on("trainer", "invite", "--name", name).stdout
+        shell.start("peer", "join", "--role", "inference", ticket)
+        ids.add(home.stored_identity(shell.folder / "peer").peer_secret)
+        shell.on("peer", "stop")
+    assert len(ids) == 1
