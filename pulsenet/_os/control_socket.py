@@ -27,14 +27,14 @@ def _default() -> Path:
 
 def absence(data_dir: Path) -> str:
     """The message that no node runs there, with the likeliest next step."""
+    if is_starting(data_dir):
+        return f"The node in {data_dir} is still starting. Its log says how far it is."
     if host := host_lock.other_host(data_dir):
         return (
             f"No node of this host is running in {data_dir}. A node on the host {host} has that "
             "folder, or had it when it died. Run this there, or start a node here with its own "
             "--data-dir."
         )
-    if is_starting(data_dir):
-        return f"The node in {data_dir} is still starting. Its log says how far it is."
     services = [str(path) for path in SERVICES.glob("*.toml")]
     if services and data_dir == files.given_path(_default()).resolve():
         step = f"For a service, give its file as --config or PULSENET_CONFIG: {listed(services)}"

@@ -43,7 +43,8 @@ def boot_id() -> str:
 def other_host(folder: Path) -> str | None:
     """The host whose mark is in a folder, alive or dead, unless it is this one."""
     with suppress(OSError):
-        return next((_host_of(m) for m in _marks(folder) if not m.name.startswith(boot_id())), None)
+        hosts = (_host_of(m) for m in _marks(folder) if not m.name.startswith(boot_id()))
+        return next((host for host in hosts if host != _own_host()), None)  # It may have rebooted.
     return None
 
 
@@ -58,8 +59,7 @@ def live_host(folder: Path) -> str | None:
 @contextmanager
 def holding(folder: Path) -> Iterator[str | None]:
     """Have a folder to this host, or yield the host that has it. The caller holds its `flock`."""
-    host = quote(socket.gethostname(), errors="replace")[:150]
-    mark = folder / LOCK / f"{_flock_scope(folder)}{_RUN}+{host}"
+    mark = folder / LOCK / f"{_flock_scope(folder)}{_RUN}+{_own_host()}"
     while not _place(mark):
         seen = _marks(folder)
         if holder := live_host(folder):
@@ -89,6 +89,10 @@ def _marks(folder: Path) -> list[Path]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return list((folder / LOCK).iterdir())
     return []
+
+
+def _own_host() -> str:
+    return quote(socket.gethostname(), errors="replace")[:150]
 
 
 def _host_of(mark: Path) -> str:

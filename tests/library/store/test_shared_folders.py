@@ -12,6 +12,7 @@ import pytest
 
 from pulsenet._errors import PulsenetError
 from pulsenet._os import host_lock, lease
+from pulsenet._os.control_socket import absence
 from pulsenet._store import home
 
 TOUCH_SECONDS, MISSED_TOUCHES = 0.02, 40
@@ -113,3 +114,9 @@ def test_the_releases_flock_and_this_lock_exclude_each_other(tmp_path):
     with pytest.raises(PulsenetError, match="already running"), home.occupy(tmp_path, "data"):
         pass
     os.close(claim)
+
+
+def test_the_mark_that_a_power_cut_left_is_not_called_another_hosts(tmp_path, monkeypatch):
+    with home.occupy(tmp_path, "data"):
+        monkeypatch.setattr(host_lock, "boot_id", lambda: "the next boot")
+        assert absence(tmp_path).startswith("No node is running")
