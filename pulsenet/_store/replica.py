@@ -131,7 +131,8 @@ class Replica:
         """What the store may keep: all that is of use, then less and less."""
         whole = self.store.whole_anchors().keys()
         held = self._claims(whole, self.store.patches.roots().keys())
-        return list(policy.choices(self.position, whole, self._base, held, is_cutting))
+        usual = policy.choices(self.position, whole, self._base, held)
+        return policy.choices_for_anchor(self.position, usual, self._base) if is_cutting else usual
 
     def draft(self, layout: Layout) -> Draft:
         return self.copies.draft(layout, self.copy.folder.path if self.copy else None)
@@ -179,7 +180,7 @@ class Replica:
         copies = [copy.record.version for copy in self.sources if not copy.damaged_files]
         whole, patches = self.store.whole_anchors().keys(), self.store.patches.roots().keys()
         # The base is not offered for its own sake, or every join might start at the trainer.
-        offered = next(policy.choices(self.position, whole, set(), self._claims(whole, patches)))
+        offered = policy.choices(self.position, whole, set(), self._claims(whole, patches))[0]
         self._stock = holdings_of(copies, filter(offered.has_anchor, whole), patches)
         self.store.merges.take_stock()
 

@@ -9,7 +9,7 @@ from pulsenet._format.holdings import PATCH, Part
 from pulsenet._format.record import Record
 
 VERSIONS_TO_NOTICE = 20  # After that, a jump is taken to be meant.
-_JUMP_STEPS = 4
+_JUMP_STEPS = 1.5
 _JUMP_SHARE = 0.05  # Of the model. A smaller change does not push any anchor out.
 
 
@@ -23,7 +23,7 @@ class Claim(NamedTuple):
 def before_jumps(history: Iterable[Record]) -> list[int]:
     """The versions, oldest first, that the latest records left by what may be a mistake.
 
-    That is a jump: to a model of another size, or by a patch far larger than the step before it.
+    That is a jump: to a model of another size, or by a patch well above the step before it.
     """
     found, step = [], math.inf
     for before, record in pairwise(reversed([*islice(history, VERSIONS_TO_NOTICE + 1)])):

@@ -1,6 +1,6 @@
 """How much disk a node may use, and what it gives up first to stay within that."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from pulsenet._format.layout import Layout, Segment
@@ -11,7 +11,7 @@ _DEFAULT_MODELS = 4.5  # Two copies, three anchors while one is cut, and patches
 _LEAST_DEFAULT = 64_000_000  # A tiny model's files are mostly overhead.
 _BF16_PACKED = 0.7
 _ENTRY_BYTES = 128  # A segment's name in its folder.
-_PATCHES_WITHOUT_ANCHOR = 48
+_PATCHES_WITHOUT_ANCHOR, _FEWER_PATCHES = 48, (24, 6, 1, 0)
 
 
 class Extent(NamedTuple):
@@ -60,32 +60,34 @@ def headroom(dense_bytes: int, patch_bytes: int) -> int:
     return round(max(0.03 * dense_bytes, min(7 * patch_bytes, 0.2 * dense_bytes)))
 
 
-def choices(
-    version: int, whole: Set[int], base: Set[int], claims: Sequence[Claim], is_cutting: bool = False
-) -> Iterator[Kept]:
+def choices(version: int, whole: Set[int], base: Set[int], claims: Sequence[Claim]) -> list[Kept]:
     """What to keep beside the copy of a version: all that is of use, then less and less.
 
     `base` is the anchor that is wanted for good. Patches that lead on from the version always stay.
-    A new anchor is not worth a claim, or the newest patch, which neighbours are about to ask for.
     """
     newest, base = sorted(whole)[-ANCHORS_KEPT:], frozenset(base & whole)
-    first_patch = min(newest, default=version - _PATCHES_WITHOUT_ANCHOR)
-    yield Kept(base.union(newest), first_patch, claims=claims)
-    few = version + 1 - _PATCHES_WITHOUT_ANCHOR // 2
+    own = [Kept(base.union(newest), min(newest, default=version - _PATCHES_WITHOUT_ANCHOR))]
     if last := frozenset(newest[-1:]):
-        first_patch = min([*last, version]) + 1
-        yield Kept(last | base, first_patch - 1, claims=claims)
-        first_patch = min(first_patch, version) if is_cutting else first_patch
-        yield Kept(last | base, first_patch, claims=claims)
-        yield Kept(last | base, first_patch, False, claims)
-        # A claim passes, and so may an early mistake, but the base would be gone for good.
-        is_early = any(version <= each + VERSIONS_TO_NOTICE for each in base)
-        if is_cutting and (is_early or any(each.anchor for each in claims)):
-            yield Kept(base, few, False, claims)
-            yield Kept(base, version, False, claims)
-        else:
-            yield Kept(last, first_patch, False, claims)
-    for first_patch in few, version + 1 - _PATCHES_WITHOUT_ANCHOR // 8, version:
-        yield Kept(frozenset(), first_patch, False, claims)
-    for count in range(len(claims), -1, -1) if not is_cutting else ():
-        yield Kept(frozenset(), version + 1, False, claims[:count])
+        first = min([*last, version]) + 1
+        own += Kept(last | base, first - 1), Kept(last | base, first)
+        own += Kept(last | base, first, merged=False), Kept(last, first, merged=False)
+    own += (Kept(frozenset(), version + 1 - count, merged=False) for count in _FEWER_PATCHES)
+    fewer = (own[-1]._replace(claims=claims[:count]) for count in reversed(range(len(claims))))
+    return [*(kept._replace(claims=claims) for kept in own), *fewer]
+
+
+def choices_for_anchor(version: int, usual: Sequence[Kept], base: Set[int]) -> list[Kept]:
+    """The choices that a new anchor is worth: none costs a claim, or the newest patch."""
+    claims = usual[0].claims
+    found = [
+        kept._replace(first_patch=min(kept.first_patch, version))
+        for kept in usual
+        if kept.claims == claims
+    ]
+    # A claim passes, and so may an early mistake, but the base would be gone for good.
+    is_early = any(version <= each + VERSIONS_TO_NOTICE for each in base)
+    if (base := usual[0].anchors & base) and (is_early or any(each.anchor for each in claims)):
+        bare = [kept for kept in found if not kept.anchors]
+        with_base = [kept for kept in found if base <= kept.anchors]
+        return [*with_base, *(kept._replace(anchors=base) for kept in bare), *bare]
+    return found
