@@ -100,6 +100,7 @@ class Conversations:
                 await self._hear(neighbour, news)
                 neighbour.last_seen = time.time()
         except NewerFormatError as error:
+            neighbour.is_linked = False  # This end closes the link, so it is no eviction.
             raise LinkError(str(error)) from error
         except BadDataError as error:
             neighbour.drop(str(error))

@@ -246,7 +246,8 @@ class Publisher(Handle):
 
     def _at_exit(self) -> None:
         if os.getpid() == self._process:  # A forked child has a copy of this, and no say.
-            self.__exit__(getattr(sys, "last_type", None))
+            is_interactive = hasattr(sys, "ps1")  # There, the last exception ended nothing.
+            self.__exit__(None if is_interactive else getattr(sys, "last_type", None))
 
     def _close(self, is_patient: bool, has_failed: bool = False) -> None:
         atexit.unregister(self._at_exit)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import msgspec
 import pytest
 import trio
 
@@ -10,6 +11,7 @@ from pulsenet._format import control
 from pulsenet._store import home
 from pulsenet_daemon.clones import Clones, RenewedError
 from pulsenet_daemon.mesh.heartbeat import BEAT_SECONDS, LOST_SECONDS
+from pulsenet_daemon.p2p.transport import STATUS_PROTOCOL
 from pulsenet_daemon.settings import Settings
 from system.node.cluster import ask
 
@@ -111,3 +113,15 @@ async def test_a_copied_trainer_is_refused_only_while_the_first_runs(
     await cluster.stop(copy)
     await trio.sleep(LOST_SECONDS)
     assert first.status().reason is None
+
+
+async def test_links_that_end_over_a_newer_format_are_no_sign_of_a_clone(cluster, autojump_clock):
+    newer = msgspec.msgpack.encode({"format": 2})
+    cluster.network.tamper = lambda sender, _, protocol, message: (
+        newer if (sender, protocol) == ("trainer", STATUS_PROTOCOL) else message
+    )
+    cluster.network.behind_nat.add("peer")
+    _, peer = await cluster.trainer(), await cluster.peer()
+    for _ in range(30):
+        await trio.sleep(1)
+        assert peer.mesh.book.contest is None

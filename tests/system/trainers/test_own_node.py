@@ -107,3 +107,10 @@ def test_another_node_in_the_folder_is_neither_used_nor_stopped(node, publisher)
     with pytest.raises(pulsenet.PulsenetError, match="did not start"):
         pulsenet.Publisher(node, serve=LOOPBACK)
     assert publisher.invite()
+
+
+def test_an_earlier_exception_at_a_prompt_is_no_crash(tmp_path):
+    lines = f"pulsenet.Publisher({str(tmp_path)!r}, serve={LOOPBACK!r}, linger=0)", "1 / 0", ""
+    typed = "import pulsenet\npublisher = " + "\n".join(lines)
+    subprocess.run([sys.executable, "-i"], input=typed, text=True, check=True, capture_output=True)
+    assert (tmp_path / "identity").exists() and not (tmp_path / "node.sock").exists()
