@@ -235,7 +235,8 @@ def _entry(table, host, value):
 
 def _any_file(world, *places):
     found = [path for place in places for path in (place, *place.rglob("*")) if path.is_file()]
-    found = sorted(path for path in found if path.stat().st_size)
+    # A temporary file is about to be renamed, and then the promises would not know of its damage.
+    found = sorted(path for path in found if path.stat().st_size and path.suffix != ".tmp")
     return world.chance.choice(found) if found else None
 
 
