@@ -129,6 +129,7 @@ class Node:
         return self.heads.overhear(message)
 
     def _beat(self, is_last: bool = False) -> None:
-        # A trainer that may not sign stays silent, so that its successor sees no rival.
-        if self.trainer and not self.trainer.authority.objection:
+        # A trainer that has yet to recover stays silent, so that its successor sees no rival, and
+        # so that no peer takes old weights for the newest.
+        if self.trainer and not (self.trainer.authority.objection or self.trainer.awaited):
             self.mesh.heartbeats.beat(self.trainer.secret, is_last)

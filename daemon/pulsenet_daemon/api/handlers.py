@@ -77,6 +77,7 @@ class Handlers:
                 history = itertools.islice(self.chain.everything(version), limit)
                 return control.Log(await trio.to_thread.run_sync(list, history))
             case control.Lookup(version):
+                await self.reporter.health.heads.fetch(version)
                 return await trio.to_thread.run_sync(lookup, self.chain, version)
             case control.Verify(repair):
                 return await self.reconciler.verify(repair)

@@ -172,7 +172,7 @@ def _awaited(version: int) -> str:
     return (
         f"The recovery could not get the newest weights, of version {version} or later, and signs "
         "no older ones. The next publish is the recovery, and is sent whole. To spare that, start "
-        "a node that has them, and run `pulsenet recover`."
+        "a node that has them, and run `pulsenet recover` unless this one has --recover."
     )
 
 

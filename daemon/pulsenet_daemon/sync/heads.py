@@ -13,7 +13,8 @@ from pulsenet._format.record import Record, Signed, verify_record
 from pulsenet._format.wire import RECORDS_PER_REPLY, GetRecords
 from pulsenet._os import files
 from pulsenet._store.chain import Chain, ForkError, StepBackError
-from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, Neighbour, Neighbours
+from pulsenet_daemon.mesh.neighbours import LATELY_SECONDS, PATIENCE_SECONDS, Neighbour, Neighbours
+from pulsenet_daemon.p2p.transport import LinkError
 from pulsenet_daemon.sync.history import History, ask_for_records, runs_of
 from pulsenet_daemon.tasks import Changes
 
@@ -104,6 +105,15 @@ class Heads:
                 self.other_branch_time = max(self.other_branch_time, signed.record.time)
             elif signed:
                 self.highest_seen = max(self.highest_seen, signed.version)
+
+    async def fetch(self, version: int) -> None:
+        """Ask for an older record now, which would otherwise come a batch at a time."""
+        with trio.move_on_after(PATIENCE_SECONDS):
+            for neighbour in list(self._neighbours):
+                is_lacking = version < self._chain.head_version and not self._chain.get(version)
+                if is_lacking and (head := neighbour.report and neighbour.report.head):
+                    with suppress(LinkError, BadDataError):  # Its next report brings that up too.
+                        await self.learn(neighbour, head, Holdings((version,)), eager=False)
 
     async def _reach(self, neighbour: Neighbour, head: Signed) -> None:
         while not await self._extend([head]):

@@ -24,13 +24,14 @@ def before_jumps(history: Iterable[Record]) -> list[int]:
     """The versions, oldest first, that the latest records left by what may be a mistake.
 
     That is a jump: to a model of another size, or by a patch well above the step before it.
+    A recovery counts too, since its anchor would push an older one out just as well.
     """
     found, step = [], math.inf
     for before, record in pairwise(reversed([*islice(history, VERSIONS_TO_NOTICE + 1)])):
         step = before.patch_bytes if before.patch and not before.restores else step
         is_large = record.patch_bytes > max(_JUMP_STEPS * step, _JUMP_SHARE * record.dense_bytes)
         is_resized = abs(record.dense_bytes - before.dense_bytes) > _JUMP_SHARE * before.dense_bytes
-        if is_resized or (is_large and record.state != before.state):
+        if record.is_recovery or is_resized or (is_large and record.state != before.state):
             found.append(before.version)
     return found
 

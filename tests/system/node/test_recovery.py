@@ -60,8 +60,9 @@ async def test_with_recover_it_waits_for_the_weights_that_the_members_file_knows
 ):
     await all_stopped(cluster, key_file)
     peer, trainer = await cluster.peer(), await cluster.trainer(key_file=key_file, recover=True)
-    await trio.sleep(30)
+    await trio.sleep(50)
     assert (trainer.status().head, peer.status().head) == (3, 3)
+    assert peer.status().trainer == "lost"
     assert "of version 6 or later" in trainer.status().reason
     await expect_restored(cluster, [trainer, peer, await cluster.peer("ahead")], 6)
 
@@ -279,3 +280,22 @@ async def test_a_late_joiner_takes_nothing_of_an_abandoned_branch(cluster, autoj
     await trio.sleep(90)
     assert await exported(late, 2) == cluster.published[2]
     assert await logged(late) == await logged(trainer) == [trainer.status().head, 2, 1]
+
+
+async def test_recoveries_in_a_row_leave_the_versions_before_them(
+    cluster, autojump_clock, key_file
+):
+    trainer, peer = await cluster.trainer(key_file=key_file), await cluster.peer()
+    await cluster.publish(trainer, steps=4)
+    for _ in range(3):
+        await ask(trainer, control.Recover())
+        await trio.sleep(2)
+    await cluster.stop(trainer)
+    assert await exported(peer, 2) == cluster.published[2]
+
+
+async def test_a_new_host_looks_an_old_version_up_at_once(cluster, autojump_clock, monkeypatch):
+    monkeypatch.setattr("pulsenet_daemon.sync.heads.RECORDS_PER_REPLY", 2)
+    await cluster.publish(await cluster.trainer(anchor_every=2), steps=12)
+    await cluster.expect(peer := await cluster.peer())
+    assert (await ask(peer, control.Lookup(2))).record.version == 2
