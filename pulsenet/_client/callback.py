@@ -23,7 +23,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     `publisher` is a `Publisher`, or the data folder of a running node. Sending overlaps the next
     step. With `fleet` or `min_peers`, training instead waits until that share of the fleet, or that
-    many peers, have each version. After the first, a peer counts only once it has served one.
+    many peers, have each version. After the first, a peer counts only if it has served one
+    since it or its engine started, unless too few have.
     `budget` limits the versions in between: the first and the last are exact. The dtype "auto" is
     FP16 for a model in FP16, and BF16 for any other.
     """

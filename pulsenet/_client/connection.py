@@ -42,6 +42,7 @@ class Client:
         self.data_dir: Path = data_folder(data_dir)
         self.show_progress, self.show_note = show_progress, show_note
         self.on_absence: Callable[[], None] = lambda: None  # It may start the node, or raise.
+        self.laggards = b""  # Whom the last wait left behind.
 
     def call(
         self,

@@ -91,8 +91,12 @@ def wait(
     deadline = Deadline(timeout)
 
     def ask(connection: socket.socket) -> int:
-        request = control.Wait(version, share, count, ready, deadline.left, without_newcomers)
-        return client.ask(connection, request, control.Reached, deadline.silence).version
+        request = control.Wait(
+            version, share, count, ready, deadline.left, without_newcomers, client.laggards
+        )
+        reached = client.ask(connection, request, control.Reached, deadline.silence)
+        client.laggards = reached.laggards
+        return reached.version
 
     return persist(client, deadline, ask, startup)
 

@@ -82,6 +82,7 @@ class PeerStatus(Message, frozen=True):
     last_seen: float  # Unix seconds.
     is_neighbour: bool
     has_engine: bool = False  # It then has a version only once it is `serving` it.
+    has_served: bool | None = None  # Since its node and engines started, if it says.
 
 
 class Hold(Message, frozen=True):
@@ -201,6 +202,7 @@ class Wait(Tagged, frozen=True):
     ready: bool
     timeout: float | None
     without_newcomers: bool = False  # A peer counts only once it has served a version.
+    laggards: bytes = b""  # From the last reply. The same ones are not named again.
 
 
 class Linger(Tagged, frozen=True):
@@ -213,6 +215,7 @@ class Linger(Tagged, frozen=True):
 class Reached(Tagged, frozen=True):
     version: int
     notes: list[str]
+    laggards: bytes = b""  # A digest of who in the fleet lacks the version.
 
 
 class Locate(Tagged, frozen=True):

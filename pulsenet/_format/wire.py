@@ -71,6 +71,7 @@ class Report(Tagged, frozen=True):
     serving: Version | None = None
     head: bytes | None = None  # A record, sent once on each stream.
     has_engine: bool = False
+    has_served: bool | None = None
 
 
 class Have(Tagged, frozen=True):
@@ -106,6 +107,7 @@ class Member(Message, frozen=True):
     version: Version | None = None
     serving: Version | None = None
     has_engine: bool = False
+    has_served: bool | None = None
 
 
 class RosterUpdate(Tagged, frozen=True, tag="roster"):

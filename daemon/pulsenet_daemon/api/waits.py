@@ -11,7 +11,14 @@ import trio
 from pulsenet._errors import WaitTimeoutError
 from pulsenet._format.control import Linger, Reached, Wait, sendable
 from pulsenet_daemon.mesh.roster import Roster, status_of
-from pulsenet_daemon.status.fleet import Census, departures, dependants, left_behind, shortfall
+from pulsenet_daemon.status.fleet import (
+    Census,
+    departures,
+    dependants,
+    laggards_digest,
+    left_behind,
+    shortfall,
+)
 from pulsenet_daemon.status.health import Health
 from pulsenet_daemon.tasks import Changes
 
@@ -56,12 +63,21 @@ async def wait(
         counted = census.counted(request.min_peers) if request.without_newcomers else seen
         return shortfall(counted, version, request.fleet, request.min_peers)
 
-    await until_clear(roster.changes, obstacle, request.timeout, tell)
+    try:
+        await until_clear(roster.changes, obstacle, request.timeout, tell)
+    except WaitTimeoutError as error:
+        if not (for_fleet and seen):
+            raise
+        advice = census.advice(request.min_peers, request.without_newcomers)
+        raise WaitTimeoutError(f"{error} {advice}") from None
     version = (target if for_fleet else health.had) or 0
     caveat = health.unconfirmed() if request.version is None else None
     notes = [f"This may not be the newest version. {caveat}"] if caveat else []
-    behind = left_behind(seen, version) if for_fleet else None
-    return Reached(version, [*notes, behind] if behind else notes)
+    if not for_fleet:
+        return Reached(version, notes)
+    laggards = laggards_digest(seen, version)
+    behind = left_behind(seen, version) if laggards != request.laggards else None
+    return Reached(version, [*notes, behind] if behind else notes, laggards)
 
 
 async def linger(

@@ -8,6 +8,7 @@ import msgspec
 import trio
 
 from pulsenet._errors import PulsenetError
+from pulsenet_daemon.engines.engine import DownError
 from pulsenet_daemon.settings import Settings
 
 T = TypeVar("T")
@@ -83,7 +84,8 @@ class EngineClient:
                 "Restart it if it hangs. A slow load needs a longer --engine-timeout."
             ) from None
         except (httpx.HTTPError, OSError) as error:
-            raise PulsenetError(
+            kind = DownError if isinstance(error, httpx.ConnectError) else PulsenetError
+            raise kind(
                 f"The engine {self.name} cannot be reached. Start it, or correct --engine."
             ) from error
 

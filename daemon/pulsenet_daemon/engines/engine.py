@@ -31,6 +31,10 @@ class InUseError(NotSwitchedError):
     """Someone else has the engine for now, and may leave any weights in it."""
 
 
+class DownError(PulsenetError):
+    """Nothing takes connections at the engine's address, so it serves nobody."""
+
+
 class Engine(Protocol):
     name: str
     uses_previous: bool  # Whether the folder that it serves should stay, until the next switch.

@@ -46,6 +46,12 @@ class Engines:
         return min((each.serving or 0 for each in self.statuses), default=0) or None
 
     @property
+    def has_served(self) -> bool:
+        """Whether none is starting. One that is does not excuse another that failed a switch."""
+        served = [each for each in self._switchers if each.has_served]
+        return len(served) == len(self._switchers) or any(each.status.fault for each in served)
+
+    @property
     def fault(self) -> str | None:
         return next((each.fault for each in self.statuses if each.fault), None)
 

@@ -9,7 +9,14 @@ from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.control import EngineStatus, sendable
 from pulsenet._os import lease
 from pulsenet._store.replica import Copy, Replica
-from pulsenet_daemon.engines.engine import Engine, InUseError, NotSwitchedError, Switched, Version
+from pulsenet_daemon.engines.engine import (
+    DownError,
+    Engine,
+    InUseError,
+    NotSwitchedError,
+    Switched,
+    Version,
+)
 from pulsenet_daemon.tasks import Backoff, Changes, explained
 
 log = logging.getLogger("pulsenet.node")
@@ -30,6 +37,7 @@ class Switcher:
         self._polling = Backoff(first=_POLL_SECONDS, longest=_POLL_SECONDS)
         self._retrying = Backoff(first=1, longest=30)
         self.status = EngineStatus(engine.name, None, None)
+        self.has_served = False  # Since it last started. A switch that fails does not undo this.
 
     async def run(self) -> None:
         noticed: Copy | None = None
@@ -56,10 +64,14 @@ class Switcher:
         except PulsenetError as error:
             self._silence, self._tried = str(error), None
             self._kept.close()  # It may never come back.
+            if isinstance(error, DownError):
+                self._note_served(False)
             if isinstance(error, InUseError):
                 self._forget()
         else:
             self._silence = None
+            if self._loaded:
+                self._note_served(is_same)
             if self._loaded and not is_same:
                 log.warning("The engine %s has restarted, or lost its version.", self._engine.name)
                 self._forget()
@@ -112,6 +124,7 @@ class Switcher:
             self._last = last = await self._engine.switch(new, held, previous)
             self._forget()
             self._loaded = new
+            self._note_served(True)
             if self._engine.uses_previous:
                 self._kept.push(stack.pop_all())
         how = "patched in place" if last.in_place else "loaded"
@@ -129,6 +142,11 @@ class Switcher:
             return
         with lease.holding(loaded.folder.path) as held:
             yield loaded if held is not None and await loaded.is_untouched() else None
+
+    def _note_served(self, has_served: bool) -> None:
+        if has_served != self.has_served:
+            self.has_served = has_served
+            self._changes.notify()
 
     def _forget(self) -> None:
         self._loaded = None

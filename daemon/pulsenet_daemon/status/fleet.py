@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from pulsenet._format.control import OUT_OF_TOUCH, PeerStatus
+from pulsenet._format.hashing import digest
 from pulsenet._wording import listed
 
 _MOST_NAMED = 10
 
 
 class Census:
-    """The fleet as the last wait found it, and which of its peers have ever served a version."""
+    """The fleet as the last wait found it, and which of its peers are no newcomers."""
 
     def __init__(self) -> None:
         self.fleet: Sequence[PeerStatus] = ()
@@ -17,12 +18,28 @@ class Census:
 
     def take(self, members: Sequence[PeerStatus]) -> None:
         self.fleet = [member for member in members if member.role == "inference"]
-        self._have_served = {p.id for p in self.fleet if had(p) or p.id in self._have_served}
+        self._have_served = {p.id for p in self.fleet if self._is_veteran(p)}
 
     def counted(self, min_peers: int | None) -> Sequence[PeerStatus]:
         """The fleet without its newcomers, unless there are too few peers without them."""
         veterans = [peer for peer in self.fleet if peer.id in self._have_served]
         return veterans if len(veterans) >= (min_peers or 1) else self.fleet
+
+    def advice(self, min_peers: int | None, without_newcomers: bool) -> str:
+        """What to do about a wait for the fleet that has timed out."""
+        if without_newcomers and len(self._have_served) < min(min_peers or 1, len(self.fleet)):
+            return (
+                "Too few peers are serving to go on without those that are starting. "
+                "Check their logs, start more, or allow a longer timeout."
+            )
+        return (
+            "See `pulsenet status`, and repair or stop a host that lags, or allow a longer timeout."
+        )
+
+    def _is_veteran(self, peer: PeerStatus) -> bool:
+        if peer.has_served is None:  # It has no engine, or its release does not say.
+            return bool(had(peer)) or peer.id in self._have_served
+        return peer.has_served
 
 
 def shortfall(
@@ -55,6 +72,10 @@ def left_behind(fleet: Sequence[PeerStatus], version: int) -> str | None:
     if not (laggards := _laggards(fleet, version)):
         return None
     return " ".join([f"Went on before these had version {version}.", *_named(laggards)])
+
+
+def laggards_digest(fleet: Sequence[PeerStatus], version: int) -> bytes:
+    return digest(" ".join(sorted(peer.id for peer in _laggards(fleet, version))).encode())
 
 
 def dependants(members: Sequence[PeerStatus], version: int) -> str | None:

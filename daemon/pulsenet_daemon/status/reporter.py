@@ -95,6 +95,7 @@ class Reporter:
             version=report.version,
             serving=report.serving,
             has_engine=report.has_engine,
+            has_served=report.has_served,
         )
 
     def take_note(self) -> None:
@@ -119,6 +120,7 @@ class Reporter:
                 version=self.health.verified,
                 serving=self.engines.serving,
                 has_engine=bool(self.engines),
+                has_served=self.engines.has_served if self.engines else None,
             )
             self._latest = self.changes.upcoming, report
         return self._latest[1]

@@ -7,7 +7,7 @@ from pulsenet._wording import listed
 _DENSE = 0.2  # Of the weights. An RL step changes about 1% of them in BF16, and nearly all in FP32.
 
 
-def surprises(before: Layout | None, after: Layout) -> list[str]:
+def surprises(before: Layout | None, after: Layout, was_published: bool) -> list[str]:
     if before is after:
         return []
     old, new = _other_files(before), _other_files(after)
@@ -16,7 +16,7 @@ def surprises(before: Layout | None, after: Layout) -> list[str]:
         notes.append(f"Peers get these files with the weights: {listed(new - old)}.")
     if old - new:
         notes.append(f"Peers no longer have these files: {listed(old - new)}.")
-    if before and 2 * _kept(before, after) < after.weights:
+    if before and not was_published and 2 * _kept(before, after) < after.weights:
         notes.append(
             "Most weights are in tensors that the version before lacks, by name or shape. "
             "Check that it is the same model."

@@ -65,7 +65,7 @@ class Signer:
         await self.mesh.transport.announce(signed.encoded)
         if self.settings.key_file:
             await self.handover.until_saved(record.version)
-        notes = surprises(before, offer.source.layout)
+        notes = surprises(before, offer.source.layout, was_published=offer.restores is not None)
         if record.nonfinite:
             notes.append(
                 f"{record.nonfinite:,} weights became NaN or infinite. Peers get them as they are. "

@@ -176,8 +176,10 @@ async def test_an_engine_that_restarts_is_brought_back_and_the_node_is_not_ready
     assert peer.status().serving is None and not peer.status().held
     with pytest.raises(WaitTimeoutError, match="cannot be reached"):
         await wait(trainer, 1, fleet=1)
+    assert [each.has_served for each in trainer.status().peers] == [False]
     wire.down = set()
     await wait(peer, ready=True)
+    assert peer.reporter.report().has_served
     assert mock.loads == 1  # It was only out of reach.
 
     mock.restart()  # Between two looks.

@@ -123,3 +123,16 @@ def test_a_node_that_is_starting_is_waited_for_and_no_other(client, node, notes)
         client.show_note = finish_starting
         assert client.call(control.Ping(), control.Reached) == REACHED
     assert notes == [f"Waiting for the node in {client.data_dir} to start."]
+
+
+def test_a_wait_tells_the_node_whom_the_last_one_left_behind(client, node):
+    asked = []
+
+    def answer(request, link):
+        asked.append(getattr(request, "laggards", None))
+        link.sendall(control.frame(control.Reached(3, [], b"b")))
+
+    node(answer)
+    for _ in range(2):
+        waits.wait(client, None, None, 0.5)
+    assert [each for each in asked if each is not None] == [b"", b"b"]

@@ -90,6 +90,13 @@ async def test_a_rollback_to_what_cannot_be_had_signs_nothing(
     assert trainer.status().head == 8
 
 
+async def test_undoing_a_publish_of_another_model_draws_no_warning(cluster, autojump_clock):
+    trainer = await cluster.trainer()
+    await cluster.publish(trainer)
+    await cluster.publish(trainer, folder=Run(cluster.folder / "wrong", sizes=(90, 70)).step())
+    assert (await ask(trainer, control.Rollback(1))).notes == []
+
+
 async def test_a_new_experiment_goes_on_the_same_channel(cluster, autojump_clock):
     trainer, peer = await following(cluster, steps=3)
     await cluster.stop(trainer)

@@ -4,10 +4,12 @@ import msgspec
 import pytest
 import trio
 
-from pulsenet import WaitTimeoutError
+from pulsenet import PulsenetError, WaitTimeoutError
 from pulsenet._checkpoint.selection import select
 from pulsenet._checkpoint.source import open_all
 from pulsenet._format import control
+from pulsenet_daemon.engines import group
+from pulsenet_daemon.engines.engine import DownError, Switched
 from system.node.cluster import ask, wait
 
 
@@ -62,7 +64,8 @@ async def test_a_newcomer_can_be_left_out_until_it_has_served(cluster, autojump_
 
     async def peer(name):
         node = await cluster.peer(name)
-        node.reporter.engines = type("Engine", (), {"serving": property(lambda _: serving[name])})()
+        engine = {"serving": property(lambda _: serving[name]), "has_served": None}  # As in 0.1.0.
+        node.reporter.engines = type("Engine", (), engine)()
         await trio.sleep(5)
 
     async def notes(version, min_peers=None):
@@ -85,6 +88,75 @@ async def test_a_newcomer_can_be_left_out_until_it_has_served(cluster, autojump_
     await cluster.publish(trainer, pause=5)
     with pytest.raises(WaitTimeoutError, match="new serves no version"):
         await notes(2)
+
+
+class MockEngine:
+    name, uses_previous = "mock", False
+    version = silence = failure = None
+    seconds = 0
+
+    async def has(self, version):
+        if self.silence:
+            raise self.silence
+        return version == self.version
+
+    async def notice(self, current):
+        pass
+
+    async def switch(self, new, lease, previous):
+        await trio.sleep(self.seconds)
+        if self.failure:
+            raise self.failure
+        self.version = new.record.version
+        return Switched(0)
+
+
+@pytest.mark.parametrize(
+    ("change", "restarts_node", "counts"),
+    [
+        ({"seconds": 500}, True, False),
+        ({"silence": DownError("It is down.")}, False, False),
+        ({"version": None, "seconds": 500}, False, False),
+        ({"seconds": 500}, False, True),
+        ({"silence": PulsenetError("It is slow.")}, False, True),
+        ({"failure": PulsenetError("It did not load.")}, False, True),
+    ],
+)
+async def test_only_a_restart_makes_a_host_a_newcomer_again(
+    cluster, autojump_clock, monkeypatch, change, restarts_node, counts
+):
+    monkeypatch.setattr(group, "Hook", lambda *_: engine)
+    engine, request = MockEngine(), control.Wait(None, 1, 1, False, 3, True)
+    trainer, a, b = await cluster.trainer(), await cluster.peer(), await cluster.peer("b", hook="x")
+    await cluster.publish(trainer, pause=5)
+    assert (await ask(trainer, request)).notes == []
+    vars(engine).update(change)
+    if restarts_node:
+        await cluster.stop(b)
+        await cluster.peer("b", hook="x")
+    await cluster.publish(trainer, pause=5)
+    if not counts:
+        assert "b serves no version" in (await ask(trainer, request)).notes[0]
+        await cluster.stop(a)
+        await trio.sleep(40)
+    step = "stop a host that lags" if counts else "Too few peers are serving"
+    with pytest.raises(WaitTimeoutError, match=f"b serves.*{step}"):
+        await ask(trainer, request)
+
+
+async def test_the_same_laggards_are_named_once(cluster, autojump_clock):
+    trainer = await cluster.trainer()
+    _, b, c = [await cluster.peer(name) for name in "abc"]
+    await cluster.publish(trainer, pause=5)
+    laggards, told = b"", []
+    for lost in b, None, c, None:
+        if lost:
+            await cluster.stop(lost)
+        await cluster.publish(trainer, pause=3)
+        reached = await ask(trainer, control.Wait(None, None, 1, False, 5, False, laggards))
+        laggards = reached.laggards
+        told.append(len(reached.notes))
+    assert told == [1, 0, 1, 0]
 
 
 async def test_a_trainer_lingers_for_every_neighbour_that_lacks_the_head(cluster, autojump_clock):
