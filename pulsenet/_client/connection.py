@@ -42,6 +42,8 @@ class Client:
         self.data_dir: Path = data_folder(data_dir)
         self.show_progress, self.show_note = show_progress, show_note
         self.on_absence: Callable[[], None] = lambda: None  # It may start the node, or raise.
+        self.end_frozen: Callable[[], bool] = lambda: False  # Whether it has killed the node.
+        self.remedy = "Check its log, or restart it."  # For a node that does not answer.
         self.laggards = b""  # Whom the last wait left behind.
 
     def call(
@@ -136,12 +138,13 @@ class Client:
             return connection
         return None
 
-    def _frozen(self, silence: float | None) -> WaitTimeoutError:
+    def _frozen(self, silence: float | None) -> PulsenetError:
         seconds = min(silence or math.inf, SILENCE_SECONDS)
-        return WaitTimeoutError(
-            f"The node in {self.data_dir} does not answer, and has been silent for "
-            f"{seconds:.0f} s. Check its log, or restart it."
-        )
+        fault = f"The node in {self.data_dir} does not answer, and has been silent for "
+        fault += f"{seconds:.0f} s."
+        if seconds == SILENCE_SECONDS and self.end_frozen():
+            return NoNodeError(f"{fault} It was killed, and is started again.")
+        return WaitTimeoutError(f"{fault} {self.remedy}")
 
     def _try_to_connect(self, connection: socket.socket) -> bool:
         try:
@@ -151,7 +154,7 @@ class Client:
             return False
         except BlockingIOError:  # Its queue is full of connections that it has not taken.
             raise WaitTimeoutError(
-                f"The node in {self.data_dir} does not answer. Check its log, or restart it."
+                f"The node in {self.data_dir} does not answer. {self.remedy}"
             ) from None
         except PermissionError:
             raise PulsenetError(

@@ -18,7 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pulsenet._client import waits
-from pulsenet._client.connection import RESTART_SECONDS, Client
+from pulsenet._client.connection import RESTART_SECONDS, SILENCE_SECONDS, Client
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError
 from pulsenet._os import forks
 from pulsenet._os.control_socket import has_had_node
@@ -78,7 +78,8 @@ class OwnNode:
             self.stop()
             raise
         self._has_started, self._parent = True, os.getpid()
-        client.on_absence = self._revive
+        client.on_absence, client.end_frozen = self._revive, self._end_frozen
+        client.remedy = f"This Publisher restarts it once a call has waited {SILENCE_SECONDS} s."
 
     def linger(self, seconds: float) -> None:
         """Wait until every host in touch can get the head without this node."""
@@ -111,6 +112,22 @@ class OwnNode:
                 f"The node in {self._client.data_dir} has ended for good. Make a new Publisher."
             )
         self._wanted.set()
+
+    def _end_frozen(self) -> bool:
+        """Kill the node, for the keeper to restart it, and return whether it has ended."""
+        process = self._process
+        if os.getpid() != self._parent or process.poll() is not None:
+            return False
+        log.warning("The node has been silent for %d s, and is killed.", SILENCE_SECONDS)
+        process.kill()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise PulsenetError(
+                f"The node in {self._client.data_dir} is frozen, and cannot be killed. "
+                "Check the disk or mount that it is on."
+            ) from None
+        return True
 
     def _keep(self, spawned: Future[None]) -> None:
         """Run the node, log its output and restart it. The kernel kills it if this thread ends."""

@@ -98,6 +98,27 @@ def test_a_publish_is_made_once_whenever_its_node_ends(tmp_path, monkeypatch):
     assert (tmp_path / "node.sock").exists()  # It bade no farewell.
 
 
+def test_a_frozen_node_is_replaced_and_the_publish_is_made_once(tmp_path, monkeypatch):
+    send, frozen = connection._send, []
+
+    def freeze_first(link, request, descriptors):
+        if isinstance(request, control.Publish):
+            frozen.append(publisher._node._process)
+            frozen[0].send_signal(signal.SIGSTOP)
+            monkeypatch.setattr(connection, "_readable", lambda *_: [])  # No tick takes time.
+        send(link, request, descriptors)
+
+    def thaw_the_clock():
+        monkeypatch.undo()
+        return end_frozen()
+
+    with pulsenet.Publisher(tmp_path, serve=LOOPBACK, linger=0) as publisher:
+        end_frozen, publisher._client.end_frozen = publisher._client.end_frozen, thaw_the_clock
+        monkeypatch.setattr(connection, "_send", freeze_first)
+        assert [publisher.publish({"a": torch.ones(2)}).version for _ in range(2)] == [1, 2]
+        assert frozen[0].returncode == -signal.SIGKILL
+
+
 def test_a_bad_option_is_refused_in_the_nodes_words(tmp_path):
     with pytest.raises(pulsenet.UsageError, match="--max-disk"):
         pulsenet.Publisher(tmp_path, serve=[*LOOPBACK, "--max-disk", "plenty"])
