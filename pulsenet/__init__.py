@@ -4,12 +4,9 @@ The names here, and the plug-in `pulsenet.vllm.Worker`, are the whole public API
 private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pulsenet._client.handle import VersionInfo
-from pulsenet._client.publication import Published
-from pulsenet._client.publisher import Publisher
-from pulsenet._client.subscriber import Subscriber
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError, WaitTimeoutError
 
 # `PublishCallback` is public too. It is left out so that `import *` needs no transformers.
@@ -24,13 +21,27 @@ __all__ = [
     "WaitTimeoutError",
 ]
 
+# These are imported on first use, so that a node can say that it is starting before they load.
+_MODULES = {
+    "PublishCallback": "callback",
+    "Published": "publication",
+    "Publisher": "publisher",
+    "Subscriber": "subscriber",
+    "VersionInfo": "handle",
+}
+
 if TYPE_CHECKING:
     from pulsenet._client.callback import PublishCallback as PublishCallback
+    from pulsenet._client.handle import VersionInfo
+    from pulsenet._client.publication import Published
+    from pulsenet._client.publisher import Publisher
+    from pulsenet._client.subscriber import Subscriber
 else:
 
     def __getattr__(name):
-        if name != "PublishCallback":
+        if name not in _MODULES:
             raise AttributeError(f"module 'pulsenet' has no attribute {name!r}")
-        from pulsenet._client.callback import PublishCallback
+        return getattr(import_module(f"pulsenet._client.{_MODULES[name]}"), name)
 
-        return PublishCallback
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -44,9 +44,9 @@ def read_config(path: Path) -> dict[str, object]:
     return values
 
 
-def configured_data_folder() -> Path | None:
-    """What the file in PULSENET_CONFIG gives, for the Python API."""
-    if not (path := config_path()) or (folder := read_config(path).get("data-dir")) is None:
+def configured_data_folder(config: str | None = None) -> Path | None:
+    """What that file gives, or else the one in PULSENET_CONFIG."""
+    if not (path := config_path(config)) or (folder := read_config(path).get("data-dir")) is None:
         return None
     if not isinstance(folder, str):
         raise UsageError(f"data-dir in {path} takes a path in quotes. Correct it.")

@@ -15,9 +15,9 @@ SOCKET = "node.sock"
 SERVICES = Path("/etc/pulsenet")  # Where deploy/systemd/install.sh puts each node's settings.
 
 
-def data_folder(given: str | os.PathLike[str] | None) -> Path:
+def data_folder(given: str | os.PathLike[str] | None, config: str | None = None) -> Path:
     if given is None:
-        given = os.environ.get("PULSENET_DATA_DIR") or configured_data_folder() or _default()
+        given = os.environ.get("PULSENET_DATA_DIR") or configured_data_folder(config) or _default()
     return files.given_path(given).resolve()
 
 

@@ -11,11 +11,12 @@ from pulsenet._checkpoint.selection import main_snapshot
 from pulsenet._errors import UsageError
 from pulsenet._format import control, limits
 from pulsenet._format.ticket import Ticket, decode_ticket
-from pulsenet._os.control_socket import data_folder, mark_starting
+from pulsenet._os.control_socket import data_folder
 from pulsenet._os.files import read_text
 from pulsenet_cli.config.flags import with_settings
 from pulsenet_cli.config.sources import Chosen, Precedence, chosen_budget
 from pulsenet_cli.output import terminal
+from pulsenet_cli.starting import mark
 from pulsenet_daemon.settings import JOIN, KEYS, SERVE, Settings
 
 _ENGINE_KEY_LENGTH = 8192
@@ -120,7 +121,7 @@ def _run(chosen: Chosen, ticket: Ticket | None) -> None:
             ]
         terminal.note(*lines)
 
-    with mark_starting(settings.data_dir) as starting, terminal.ProgressBar() as bar:
+    with mark(settings.data_dir) as starting, terminal.ProgressBar() as bar:
         from pulsenet_daemon import process  # On a busy host, this is most of the start.
 
         process.run(settings, ticket, greet, bar.show)

@@ -161,7 +161,7 @@ def test_diff_and_apply_need_no_node(shell):
 
 
 def test_clients_load_nothing_heavy():
-    script = "import sys, pulsenet, pulsenet_cli.app; print(*sys.modules)"
+    script = "import sys, pulsenet_cli.app; from pulsenet import *; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "pulsenet" in loaded
     assert not loaded & {"libp2p", "numba", "numpy", "rich", "torch", "trio"}

@@ -2,10 +2,43 @@
 
 import signal
 import subprocess
+import sys
 import time
+
+import pytest
 
 from pulsenet._os.control_socket import is_starting
 from system.commands.shell import LOOPBACK, PATIENCE_SECONDS, PULSENET
+
+_EARLY = """
+import pathlib, sys
+def look(event, arguments):
+    if event == "import" and arguments[0] in ("typer", "numpy"):
+        from pulsenet._os.control_socket import is_starting
+        sys.exit(0 if is_starting(pathlib.Path("here").resolve()) else 9)
+sys.addaudithook(look)
+from pulsenet_cli.main import main
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "status"),
+    [
+        ("serve --data-dir here", {"PULSENET_DATA_DIR": "there"}, 0),
+        ("join --role inference TICKET --data-dir=here", {}, 0),
+        ("serve --config node.toml", {}, 0),
+        ("serve", {"PULSENET_DATA_DIR": "here"}, 0),
+        ("serve --data-dir there", {}, 9),
+        ("serve --data-dir", {}, 9),
+        ("serve --config missing.toml", {}, 9),
+        ("status --data-dir here", {}, 9),
+    ],
+)
+def test_a_node_says_that_it_is_starting_before_the_slow_imports(tmp_path, words, env, status):
+    (tmp_path / "node.toml").write_text('data-dir = "here"')
+    command = sys.executable, "-c", _EARLY, *words.split()
+    assert subprocess.run(command, cwd=tmp_path, env=env, check=False).returncode == status
 
 
 def test_a_publish_waits_for_a_slow_start_and_a_stop_for_a_slow_peer(shell):
