@@ -27,8 +27,8 @@ class ForkError(PulsenetError):
 class StepBackError(PulsenetError):
     def __init__(self, restored: int, newer: int) -> None:
         super().__init__(
-            f"A recovery would take this node back from version {newer} to the weights of version "
-            f"{restored}, so it is not followed. Run `pulsenet recover` on the trainer again, or "
+            f"A recovery goes back to the weights of version {restored}, although version {newer} "
+            "was published, so it is not followed. Run `pulsenet recover` on the trainer again, or "
             "publish the next version."
         )
 

@@ -151,7 +151,9 @@ class Promises:
 
     def _asks_to_recover(self):
         """The one command that is allowed, and only for a trainer that has lost its folder."""
-        return "pulsenet recover" in (self.world.hosts[0].node.status().reason or "")
+        trainer, *peers = (host.node.status().reason or "" for host in self.world.hosts)
+        # If a record in between is lost, only the peer can tell that a recovery has gone back.
+        return "pulsenet recover" in trainer or any("A recovery goes back" in p for p in peers)
 
     def _holds_head(self, host):
         """As a whole copy, or in a store that nothing has touched."""
