@@ -33,6 +33,7 @@ class Position(messages.Message, frozen=True):
 
     version: messages.Count
     boot: str = ""
+    again: messages.Count | None = None  # The version again, since a damaged one still parses.
 
 
 class Known(messages.Message, frozen=True):
@@ -201,13 +202,14 @@ def keys_agree(identity: Identity) -> bool:
 
 def read_position(folder: Path) -> Position:
     try:
-        return messages.decode(files.read_file(folder / _POSITION, 1024), Position, "A position")
+        found = messages.decode(files.read_file(folder / _POSITION, 1024), Position, "A position")
     except (FileNotFoundError, BadDataError):
         return Position(0)
+    return found if found.again in (None, found.version) else Position(0)
 
 
 def save_position(folder: Path, version: int) -> None:
-    files.write_file(folder / _POSITION, messages.encode(Position(version, boot_id())))
+    files.write_file(folder / _POSITION, messages.encode(Position(version, boot_id(), version)))
 
 
 def is_unrecovered(folder: Path) -> bool:

@@ -1,7 +1,7 @@
 import msgpack
 import pytest
 
-from checkpoints import files_of
+from checkpoints import files_of, flip_byte
 from library.format import golden
 from library.format.samples import CHANNEL, MEMBER_SECRET, OTHER_SECRET, SECRET, TICKET, membership
 from pulsenet._errors import NewerFormatError, PulsenetError, UsageError
@@ -17,9 +17,12 @@ def test_the_golden_identity_and_position_are_written_and_read(tmp_path, monkeyp
     monkeypatch.setattr(home, "boot_id", lambda: "b")
     home.save_identity(tmp_path, TRAINER)
     home.save_position(tmp_path, 7)
-    position = b"\x83\xa6format\x01\xa7version\x07\xa4boot\xa1b"
+    fields = b"\xa6format\x01\xa7version\x07\xa4boot\xa1b"
+    position = b"\x84" + fields + b"\xa5again\x07"
     assert files_of(tmp_path) == {"identity": golden.IDENTITY, "position": position}
     assert home.trainer_identity(tmp_path) == TRAINER
+    assert home.read_position(tmp_path) == home.Position(7, "b", 7)
+    (tmp_path / "position").write_bytes(b"\x83" + fields)  # As 0.1.0 writes it.
     assert home.read_position(tmp_path) == home.Position(7, "b")
 
 
@@ -131,3 +134,11 @@ def test_a_folder_called_current_is_never_replaced(tmp_path):
     (tmp_path / "weights/current").mkdir(parents=True)
     with pytest.raises(PulsenetError, match="in the way"):
         home.check_weights_folder(tmp_path / "weights", tmp_path / "data")
+
+
+def test_no_flipped_byte_turns_a_position_into_another(tmp_path):
+    home.save_position(tmp_path, version := 32_774_402)
+    for offset in range((tmp_path / "position").stat().st_size):
+        flip_byte(tmp_path / "position", offset)
+        assert home.read_position(tmp_path).version in (0, version)
+        flip_byte(tmp_path / "position", offset)
