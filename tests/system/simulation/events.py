@@ -154,7 +154,7 @@ async def limit_disk(world, promises):
     """Files take whole blocks, so this is from too little for two copies to nearly enough."""
     async with (host := world.any_host()).stopped():
         host.settings["max_disk"] = world.chance.randint(50_000, 150_000)
-        host.was_short_of_disk = True
+        host.was_short_of_disk, host.unlimited = True, set(host.folder.glob("weights/v*"))
     await publish_burst(world, promises)
     await world.a_while()
     async with host.stopped():

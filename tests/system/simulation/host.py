@@ -15,6 +15,7 @@ class Host:
         self.folder = cluster.folder / name
         self.node, self._calls, self._switch = None, set(), trio.StrictFIFOLock()
         self.was_short_of_disk = False
+        self.unlimited = set()  # The copies that it built before its disk limit was set.
         self._forget()
 
     def wipe(self):
