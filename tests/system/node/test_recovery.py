@@ -183,7 +183,7 @@ async def test_a_peer_that_nobody_knew_of_keeps_its_newer_weights_and_the_fleet_
     if not automatic:
         await trio.sleep(20)
         await cluster.expect(ahead, 6)
-        assert "back from version 6 to the weights of version 3" in ahead.status().reason
+        assert "weights of version 3, although version 6 was" in ahead.status().reason
         assert "did not know of version 6" in trainer.status().reason
         assert (await ask(trainer, control.Recover())).record.restores == 6
     await expect_restored(cluster, [trainer, peer, ahead], 6)
