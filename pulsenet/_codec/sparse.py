@@ -6,6 +6,8 @@ by how much. A change costs the number of unchanged weights of its class before 
 magnitude. All arithmetic is on integers, so the result is exact for any bit pattern.
 
 A segment is coded in parts with a bounded number of changes, which bounds the scratch memory.
+The decoder classifies a whole tile of blocks before it places that tile's changes, which spares it
+a branch for each change that the CPU would guess wrong.
 """
 
 import threading
@@ -21,7 +23,6 @@ from pulsenet._codec.vectors import (
     BLOCK,
     CLASSES,
     changed_mask,
-    classes_below,
     classify,
     count_ones,
     prefetch,
@@ -34,16 +35,17 @@ PART_CHANGES = 1 << 15  # A part ends with the block in which it reaches this ma
 
 _MOST_CHANGES = PART_CHANGES + BLOCK - 1
 _ROW = _MOST_CHANGES + 17  # Not a power of two, or the rows would compete for the same cache sets.
-_NEVER = 1 << 62
+_TILE = 256  # Blocks. Their tables stay in cache, and their counts fit 16 bits.
 _SAMPLES = 64
 _SMALL = 4096  # Up to this many words, zstd's frames and tables outweigh its speed.
 _WIDTHS = 1, 2, 4
 
 _Rule = tuple[int, int, int]  # The shift, mask and floor that give a word's class.
 _Changes = tuple[Array, Array, Array]  # For each class: how many, their gaps, and their steps.
+_Tile = tuple[Array, Array, Array, Array]  # The two tables of `classify`, and two for a walk.
 _RULE = types.UniTuple(INT, 3)
 _CHANGES = types.Tuple((writes(4), writes(4, 2), writes(4, 2)))
-_TABLE = types.Array(INT, 2, "C")
+_TILES = types.Tuple((writes(8), writes(2), types.Array(INT, 2, "C"), writes(4, 2)))
 
 
 class WordFormat(NamedTuple):
@@ -58,16 +60,17 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         gaps, steps = np.empty((2, CLASSES, _ROW), np.uint32)
         self.changes = np.empty(CLASSES, np.uint32), gaps, steps
-        self.table = _aligned_table(4)  # Where a walk through the words stands in each class.
+        masks, seen = _aligned(4 * _TILE, np.uint64), _aligned(_TILE + 1, np.uint16)
+        self.tile = masks, seen, np.empty((2, CLASSES), np.int64), np.empty((3, _ROW), np.uint32)
         self.indices = np.empty(_ROW, np.uint32)
         self.stream = np.empty(4 * _ROW, np.uint64)  # No change takes 256 bits.
         self.stream_bytes = self.stream.data.cast("B")
 
 
-def _aligned_table(rows: int) -> Array:
-    """A cache-aligned table with a column for each class. A split vector is slow to reload."""
-    room = np.empty(rows * CLASSES + 8, np.int64)
-    return room[-room.ctypes.data % 64 // 8 :][: rows * CLASSES].reshape(rows, CLASSES)
+def _aligned(rows: int, dtype: type) -> Array:
+    """Zeros, in rows of 32 bytes that are aligned. A split vector is slow to reload."""
+    room = np.zeros(32 * rows + 32, np.uint8)
+    return room[-room.ctypes.data % 32 :][: 32 * rows].view(dtype)
 
 
 _scratch = _Scratch()
@@ -82,7 +85,7 @@ def encode(old: Array, new: Array, word_format: WordFormat) -> tuple[list[bytes]
     rule = word_format.shift, word_format.mask, floor
     pieces, start, total = [bytes((floor,))], 0, 0
     while start < old.size:
-        start, found = _find(old, new, start, rule, changes, _scratch.table)
+        start, found = _find(old, new, start, rule, changes, _scratch.tile)
         if found:
             pieces.append(_scratch.stream_bytes[: _write_part(changes, stream)].tobytes())
             total += found
@@ -96,7 +99,7 @@ def decode(body: Array, words: Array, word_format: WordFormat) -> None:
     used, start = 1, 0
     while used < body.size:
         used = _read_part(body, used, _scratch.changes, _scratch.indices)
-        start = _apply(words, start, rule, _scratch.changes, _scratch.table)
+        start = _apply(words, start, rule, _scratch.changes, _scratch.tile)
 
 
 @inline
@@ -130,68 +133,116 @@ def _survey(old: Array, new: Array, shift: int, mask: int, tally: Array) -> tupl
     return top - (CLASSES - 1), old.size > _SMALL and 4 * changed > 3 * samples
 
 
-@kernel(*[(reads(width), reads(width), INT, _RULE, _CHANGES, _TABLE) for width in _WIDTHS])
+@inline
+def _members(masks: Array, block: int, c: int) -> int:
+    """The mask of a block's words in class c, from where `classify` puts it."""
+    return i64(masks[u64(CLASSES * block + 4 * (c & 3) + (c >> 2))])
+
+
+@inline
+def _search(seen: Array, blocks: int, cells: Array, ranks: Array, count: int) -> None:
+    """Move each cell of `seen` down its class's column, to the block that has the word of its rank.
+
+    The binary searches go in step, so that none waits for its own last load.
+    """
+    while blocks > 1:
+        stride = CLASSES * (blocks >> 1)
+        for k in range(count):
+            cell = i64(cells[k])
+            # A shift by 63 would be known for a comparison, and compiled to a branch.
+            cells[k] = cell + (stride & i64(seen[u64(cell + stride)]) - i64(ranks[k]) - 1 >> 16)
+        blocks -= blocks >> 1
+
+
+@inline
+def _blocks_from(start: int, words: Array) -> int:
+    return min((words.size - start + BLOCK - 1) // BLOCK, _TILE)
+
+
+@kernel(*[(reads(width), reads(width), INT, _RULE, _CHANGES, _TILES) for width in _WIDTHS])
 def _find(
-    old: Array, new: Array, start: int, rule: _Rule, changes: _Changes, table: Array
+    old: Array, new: Array, start: int, rule: _Rule, changes: _Changes, tile: _Tile
 ) -> tuple[int, int]:
     """List one part's changes. Return where the next part starts, and how many there were.
 
-    A word's rank is the number of words of its class before it in the part.
+    A word's rank is the number of words of its class before it in the tile.
     """
     counts, gaps, steps = changes
     shift, mask, floor = rule
-    members, seen, next_rank = table[0], table[1], table[2]
+    masks, seen, rows, _ = tile
+    next_rank = rows[0]
     for c in range(CLASSES):
-        counts[c] = seen[c] = next_rank[c] = 0
+        counts[c] = next_rank[c] = 0
     found = 0
-    while start < old.size and found < PART_CHANGES:
-        prefetch(old, start)
-        prefetch(new, start)
-        changed = changed_mask(old, new, start)
-        classify(old, start, rule, members, seen)
-        while changed:
-            lane = trailing_zeros(changed)
-            before, after = i64(old[u64(start + lane)]), i64(new[u64(start + lane)])
-            c = u64(min(max((before >> shift & mask) - floor, 0), CLASSES - 1))
-            rank, n = seen[c] - count_ones(members[c] & -1 << lane), counts[c]
-            gaps[c, n] = rank - next_rank[c]
-            steps[c, n] = _signed(after - before, word_bits(old))
-            next_rank[c], counts[c] = rank + 1, n + 1
-            found += 1
-            changed &= changed - 1
-        start += BLOCK
+    while start < old.size:
+        blocks = _blocks_from(start, old)
+        for block in range(blocks):
+            at = start + BLOCK * block
+            prefetch(old, at)
+            prefetch(new, at)
+            changed = changed_mask(old, new, at)
+            classify(old, at, rule, masks, seen, block)
+            found += count_ones(changed)
+            while changed:
+                lane = trailing_zeros(changed)
+                before, after = i64(old[u64(at + lane)]), i64(new[u64(at + lane)])
+                c = min(max((before >> shift & mask) - floor, 0), CLASSES - 1)
+                earlier = count_ones(_members(masks, block, c) & (1 << lane) - 1)
+                rank, n = i64(seen[u64(CLASSES * block + c)]) + earlier, counts[u64(c)]
+                gaps[u64(c), n] = rank - next_rank[u64(c)]
+                steps[u64(c), n] = _signed(after - before, word_bits(old))
+                next_rank[u64(c)], counts[u64(c)] = rank + 1, n + 1
+                changed &= changed - 1
+            if found >= PART_CHANGES:
+                return at + BLOCK, found
+        for c in range(CLASSES):
+            next_rank[c] -= i64(seen[CLASSES * blocks + c])
+        start += BLOCK * blocks
     return start, found
 
 
-@kernel(*[(writes(width), INT, _RULE, _CHANGES, _TABLE) for width in _WIDTHS])
-def _apply(words: Array, start: int, rule: _Rule, changes: _Changes, table: Array) -> int:
+@kernel(*[(writes(width), INT, _RULE, _CHANGES, _TILES) for width in _WIDTHS])
+def _apply(words: Array, start: int, rule: _Rule, changes: _Changes, tile: _Tile) -> int:
     """Make one part's changes, and return where the next part starts."""
     counts, gaps, steps = changes
-    members, seen, next_rank, done = table[0], table[1], table[2], table[3]
-    left = 0
+    masks, seen, rows, lists = tile
+    next_rank, done, cells, ranks, due_steps = rows[0], rows[1], lists[0], lists[1], lists[2]
+    left, end = 0, start
     for c in range(CLASSES):
-        seen[c] = done[c] = 0
-        next_rank[c] = gaps[c, 0] if counts[c] else _NEVER
+        next_rank[c] = done[c] = 0
         left += i64(counts[c])
     while left:
         if start >= words.size:
             raise BadDataError("A sparse payload has more changes than its base has room for.")
-        prefetch(words, start)
-        classify(words, start, rule, members, seen)
-        due = classes_below(next_rank, seen)
-        while due:
-            c = u64(trailing_zeros(due))
-            rank, n = next_rank[c], done[c]
-            i = start + _nth_one(members[c], rank - seen[c] + count_ones(members[c]))
+        blocks = _blocks_from(start, words)
+        for block in range(blocks):
+            prefetch(words, start + BLOCK * block)
+            classify(words, start + BLOCK * block, rule, masks, seen, block)
+        due = 0
+        for c in range(CLASSES):
+            n, count, after = done[c], i64(counts[c]), next_rank[c]
+            total = i64(seen[CLASSES * blocks + c])
+            while n < count:
+                rank = after + i64(gaps[c, u64(n)])
+                if rank >= total:
+                    break
+                cells[u64(due)], ranks[u64(due)], due_steps[u64(due)] = c, rank, steps[c, u64(n)]
+                n, after, due = n + 1, rank + 1, due + 1
+            done[c], next_rank[c] = n, after - total
+        _search(seen, blocks, cells, ranks, due)
+        for k in range(due):
+            block, c = i64(cells[k]) // CLASSES, i64(cells[k]) % CLASSES
+            lane = _nth_one(_members(masks, block, c), i64(ranks[k]) - i64(seen[cells[k]]))
+            cells[k] = BLOCK * block + lane
+        for k in range(due):
+            i = start + i64(cells[k])
             if i >= words.size:
                 raise BadDataError("A sparse payload has a change past the end of its base.")
-            words[u64(i)] += steps[c, u64(n)]
-            rank = rank + 1 + i64(gaps[c, u64(n + 1)]) if n + 1 < counts[c] else _NEVER
-            next_rank[c], done[c] = rank, n + 1
-            left -= 1
-            due &= due - (rank >= seen[c])  # The class stays due if its next change is here too.
-        start += BLOCK
-    return start
+            words[u64(i)] += due_steps[k]
+            end = max(end, (i | BLOCK - 1) + 1)
+        left -= due
+        start += BLOCK * blocks
+    return end
 
 
 @kernel((_CHANGES, writes(8)))

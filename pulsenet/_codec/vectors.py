@@ -16,6 +16,7 @@ BLOCK = 64
 CLASSES = 16
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_ROW = ir.VectorType(_I64, 4)
 _PREFETCH_BYTES = 2048
 
 
@@ -104,10 +105,12 @@ def prefetch(_: Any, words: Any, start: Any) -> Any:
 
 
 @intrinsic
-def classify(_: Any, words: Any, start: Any, rule: Any, out: Any, seen: Any) -> Any:
-    """Set `out[c]` to the mask of a block's words in class c, and add their count to `seen[c]`.
+def classify(_: Any, words: Any, start: Any, rule: Any, masks: Any, seen: Any, row: Any) -> Any:
+    """Sort a block's words into classes, and note the result in a row of two tables.
 
     The class is `(word >> shift & mask) - floor`, clamped, and `rule` holds those three numbers.
+    The row of `masks` gets each class's members, in the order 0, 4, 8, 12, 1, 5, and so on. The
+    next row of `seen` gets this row's counts plus the block's, in the classes' own order.
     """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -122,35 +125,28 @@ def classify(_: Any, words: Any, start: Any, rule: Any, out: Any, seen: Any) -> 
         classes = builder.select(builder.icmp_unsigned("<", above, top), above, top)
 
         # One mask for each bit of the class number gives all the classes' masks at once.
-        masks = ir.VectorType(_I64, CLASSES)
-        members = masks(-1)
-        for bit in (1, 2, 4, 8):
+        planes = {}
+        for bit in (8, 4, 2, 1):
             has_bit = builder.icmp_unsigned("!=", builder.and_(classes, lanes(bit)), lanes(0))
-            plane = _splat(builder, builder.bitcast(has_bit, _I64), masks)
-            flips = masks([0 if c & bit else -1 for c in range(CLASSES)])
-            members = builder.and_(members, builder.xor(plane, flips))
-        builder.store(members, _whole(context, builder, out, args[3]), align=1)
+            planes[bit] = _splat(builder, builder.bitcast(has_bit, _I64), _ROW)
 
-        kind = ir.FunctionType(masks, [masks])
-        ones = cgutils.get_or_insert_function(builder.module, kind, f"llvm.ctpop.v{CLASSES}i64")
-        pointer = _whole(context, builder, seen, args[4])
-        totals = builder.load(pointer, align=1)
-        builder.store(builder.add(totals, builder.call(ones, [members])), pointer, align=1)
+        # Lane j counts the classes from 4j on, each in 16 bits, so that a row is one vector.
+        kind = ir.FunctionType(_ROW, [_ROW])
+        ones = cgutils.get_or_insert_function(builder.module, kind, "llvm.ctpop.v4i64")
+        totals = builder.load(_row(context, builder, seen, args[4], args[5]), align=1)
+        first = _row(context, builder, masks, args[3], builder.mul(args[5], _I64(4)))
+        for field in range(4):
+            members = _ROW(-1)
+            for bit, plane in planes.items():
+                flips = _ROW([0 if 4 * lane + field & bit else -1 for lane in range(4)])
+                members = builder.and_(members, builder.xor(plane, flips))
+            builder.store(members, builder.gep(first, [_I64(field)]), align=1)
+            counts = builder.shl(builder.call(ones, [members]), _ROW(16 * field))
+            totals = builder.add(totals, counts)
+        following = builder.add(args[5], _I64(1))
+        builder.store(totals, _row(context, builder, seen, args[4], following), align=1)
 
-    return types.void(words, INT, rule, out, seen), emit
-
-
-@intrinsic
-def classes_below(_: Any, left: Any, right: Any) -> Any:
-    """The mask of the classes whose number in `left` is less than that in `right`."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        a = builder.load(_whole(context, builder, left, args[0]), align=1)
-        b = builder.load(_whole(context, builder, right, args[1]), align=1)
-        less = builder.bitcast(builder.icmp_signed("<", a, b), ir.IntType(CLASSES))
-        return builder.zext(less, _I64)
-
-    return INT(left, right), emit
+    return types.void(words, INT, rule, masks, seen, INT), emit
 
 
 def _load(context: Any, builder: Any, kind: Any, value: Any, start: Any, lanes: int) -> Any:
@@ -170,10 +166,10 @@ def _load(context: Any, builder: Any, kind: Any, value: Any, start: Any, lanes: 
     return builder.load(result)
 
 
-def _whole(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """Point at a scratch array, of one 64-bit number for each class, as a vector."""
+def _row(context: Any, builder: Any, kind: Any, value: Any, row: Any) -> Any:
+    """Point into a scratch array that is taken as vectors of 32 bytes."""
     data = context.make_array(kind)(context, builder, value).data
-    return builder.bitcast(data, ir.VectorType(_I64, CLASSES).as_pointer())
+    return builder.gep(builder.bitcast(data, _ROW.as_pointer()), [row])
 
 
 def _splat(builder: Any, number: Any, vector: Any) -> Any:
