@@ -1,7 +1,7 @@
 """Turn one segment into a payload and back, bit for bit. See `docs/internals/codec.md`.
 
-Segments are flat byte views of at most 4 MiB. Every function is thread-safe and releases the GIL
-while it works. Threads, hashes and framing belong to the caller.
+Segments are flat byte views of at most 4 MiB, at any address. Every function is thread-safe and
+releases the GIL while it works. Threads, hashes and framing belong to the caller.
 """
 
 from functools import cache

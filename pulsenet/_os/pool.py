@@ -5,13 +5,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
 from pulsenet._format import limits
-from pulsenet._os import files, forks
+from pulsenet._os import cgroups, files, forks
 
-WORKERS = min(len(os.sched_getaffinity(0)), 8)  # Past that, memory is the limit on speed.
+_WORKER_BYTES = 40 << 20  # The most that a thread's buffers and mapped pages take.
+# One for each core, as long as they fit in a quarter of the memory.
+WORKERS = max(min(cgroups.cores(), cgroups.memory_bytes() // 4 // _WORKER_BYTES), 1)
 _FILES_KEPT = 8  # Open in each thread.
 _SMALL_BYTES = 64 << 10  # With less work a call, threads lose more over the GIL than they gain.
 
@@ -79,9 +81,11 @@ def for_each(
     work: Callable[[S], T],
     on_progress: OnProgress,
     take: Callable[[T], object] = lambda _: None,
+    around: Callable[[list[S]], AbstractContextManager[object]] = nullcontext,
 ) -> None:
     """Call `work` in threads, and `take` here with each result in order.
 
+    A thread works through a batch of neighbouring segments, inside the context `around` it.
     However it ends, no call is still running afterwards.
     """
     done, total = 0, sum(segment.size for segment in segments)
@@ -92,7 +96,7 @@ def for_each(
     def run(size: int, batch: list[S]) -> list[T]:
         kept = _per_thread.kept = {}
         try:
-            with alone if size < len(batch) * _SMALL_BYTES else nullcontext():
+            with alone if size < len(batch) * _SMALL_BYTES else nullcontext(), around(batch):
                 return [work(segment) for segment in batch]
         finally:
             _per_thread.kept = None

@@ -7,18 +7,17 @@ from xxhash import xxh3_64_intdigest
 
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._errors import BadDataError
+from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Segment
-from pulsenet._patch.replay import Read
 
 checksum = xxh3_64_intdigest
 
 
-def checked_reader(folder: Folder) -> Read:
-    """A reader that checks the folder's checksums if it has them, or else its hashes."""
-
-    def read(segment: Segment, buffer: memoryview) -> None:
-        folder.read(segment, buffer)
-        if checksum(buffer) != folder.checksums[segment.number]:
-            raise BadDataError(f"{folder.path / segment.file} is damaged.")
-
-    return read if folder.checksums else folder.read_checked
+def check(folder: Folder, segment: Segment, data: memoryview) -> None:
+    """Raise unless the data has the folder's checksum for the segment, or else its hash."""
+    if folder.checksums:
+        is_sound = checksum(data) == folder.checksums[segment.number]
+    else:
+        is_sound = digest(data) == folder.manifest.hash_of(segment)
+    if not is_sound:
+        raise BadDataError(f"{folder.path / segment.file} is damaged.")

@@ -68,11 +68,13 @@ def for_each_change(
     inspect: Callable[[Change, memoryview | None, memoryview], T],
     take: Callable[[Change, T], object],
     on_progress: OnProgress,
+    draft: Draft | None = None,
 ) -> tuple[list[int], list[int]]:
     """Code each segment of `layout` against `base`. Return the bases and the payloads' sizes.
 
     `read_new` may return the segment's hash. `inspect` runs in the pool, on the old bytes, if they
-    were read, and the new ones. `take` runs here, in order, on its result.
+    were read, and the new ones. `take` runs here, in order, on its result. The old bytes are read
+    into the segment's place in the `draft`, if it has one.
     """
     counterpart, bases, sizes = counterparts(base.layout, layout), list[int](), list[int]()
 
@@ -83,7 +85,8 @@ def for_each_change(
         if origin and base.hash_of(origin) == new_hash:
             change = made(origin.number)
         elif origin:
-            read_base(origin, old := scratch(segment.size, slot=1))
+            old = (draft and draft.place(segment)) or scratch(segment.size, slot=1)
+            read_base(origin, old)
             payload, count = _codec.encode(old, new, segment.dtype)
             change = made(origin.number, payload if count else b"", count if segment.tensor else 0)
         elif renamed := base.find(new_hash):
@@ -97,7 +100,7 @@ def for_each_change(
         sizes.append(len(coded[0].payload))
         take(*coded)
 
-    for_each(layout.segments, code, on_progress, append)
+    (draft.for_each if draft else for_each)(layout.segments, code, on_progress, append)
     return bases, sizes
 
 
@@ -109,11 +112,14 @@ def write_patch(
     on_progress: OnProgress,
     *,
     draft: Draft | None = None,
+    check_base: Read = lambda *_: None,
     enclosed: Manifest | None = None,
 ) -> Difference:
     """Write the patch from `base` to `source`, and the new segments to the `draft`.
 
-    Each payload is proved by decoding it. `read_base` must give what `base` names, or raise.
+    Each payload is proved by decoding it, which is also how the draft gets its bytes. `read_base`
+    must give what `base` names, unless it or `check_base` raises. With a draft it must be the
+    latter, which runs after the coding, because a draft's pages are open to other processes.
     """
     hashes, checksums = bytearray(), array("Q", [0]) * source.layout.segment_count
     changed, by_tensor = 0, Counter[str]()
@@ -126,9 +132,11 @@ def write_patch(
         segment, bad = change.segment, 0
         if old or change.payload:
             bad = nonfinite.count_new(segment.dtype, new, old)
+            if old:
+                check_base(base.layout.segments[change.base], old)
             _prove(change.payload, old or scratch(segment.size, slot=1), checksums[segment.number])
         if draft:
-            draft.put(segment, new, Made(change.hash, bool(change.payload)))
+            draft.put(segment, old or new, Made(change.hash, bool(change.payload)))
         return bad
 
     def take(change: Change, bad: int) -> None:
@@ -141,7 +149,8 @@ def write_patch(
 
     with files.create(path) as patch:
         patch.write(MAGIC)
-        index = for_each_change(base, read_base, source.layout, read, inspect, take, on_progress)
+        layout = source.layout
+        index = for_each_change(base, read_base, layout, read, inspect, take, on_progress, draft)
         source.check_unchanged()
         manifest = Manifest(source.layout, bytes(hashes))
         patch.write(encode_index(base, manifest, *index, enclosed))

@@ -34,6 +34,9 @@ class Replay:
         """The segment of the start that this one derives from, or None if it is new."""
         return self._trace(segment, self._renumbering)[0]
 
+    def is_patched(self, segment: Segment) -> bool:
+        return bool(self._trace(segment, self._patches)[1])
+
     def make(self, segment: Segment, buffer: memoryview) -> Made:
         origin, changes = self._trace(segment, self._patches)
         if origin:

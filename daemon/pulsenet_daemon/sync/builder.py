@@ -168,7 +168,8 @@ class Builder:
 
     async def _fill(self, draft: Draft, route: Route, recipe: Recipe) -> None:
         activity = f"Building version {route.target.version}"
-        await self._activity.run(activity, partial(draft.fill, recipe.make))
+        fill = partial(draft.fill, recipe.make, is_patched=recipe.is_patched)
+        await self._activity.run(activity, fill)
         if draft.missing:
             if route.start.kind is Kind.OWN_COPY and self._replica.current:
                 self._replica.mark_suspect()

@@ -43,6 +43,9 @@ class Recipe(NamedTuple):
     def replay_of(self, segment: Segment) -> Replay:
         return self.carried.get(segment.number, self.replay)
 
+    def is_patched(self, segment: Segment) -> bool:
+        return self.replay_of(segment).is_patched(segment)
+
     def make(self, segment: Segment, buffer: memoryview) -> Made:
         made = self.replay_of(segment).make(segment, buffer)
         self.after_making(segment)

@@ -26,7 +26,7 @@ from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
 from pulsenet._os.blobfile import BlobFile
 from pulsenet._os.pool import OnProgress, for_each, scratch
-from pulsenet._patch.checksums import checked_reader
+from pulsenet._patch import checksums
 from pulsenet._patch.diff import Difference, Target, counterparts, write_patch
 from pulsenet._patch.replay import Read
 from pulsenet._views.budget import quota, residual
@@ -51,7 +51,8 @@ class Before(NamedTuple):
     """The published state, and what the patch that made it leaves to the next."""
 
     manifest: Manifest
-    read_checked: Read
+    read: Read
+    check: Read
     version: int
     sweep: int = 0
     changed: int = 0
@@ -60,7 +61,7 @@ class Before(NamedTuple):
     @classmethod
     def of(cls, record: Record, folder: Folder) -> "Before":
         left = record.version, record.sweep, record.changed, record.patch_bytes
-        return cls(folder.manifest, checked_reader(folder), *left)
+        return cls(folder.manifest, folder.read, partial(checksums.check, folder), *left)
 
 
 class _OverflowError(Exception):
@@ -76,7 +77,7 @@ def write_within(
     on_progress: OnProgress,
 ) -> tuple[Difference, ResidualSummary]:
     """As `write_patch`, within a budget. The size limit holds for the real patch."""
-    diff = partial(write_patch, before.manifest, before.read_checked, draft=draft)
+    diff = partial(write_patch, before.manifest, before.read, draft=draft, check_base=before.check)
     if not budget.limits(before.version + 1):
         return diff(source, path, on_progress), ResidualSummary()
     selection = _Selection(budget, before, source, on_progress)
@@ -215,7 +216,8 @@ class _Selection:
             return None
         if not segment.dtype or self.why_exact(segment):
             return None
-        self._before.read_checked(origin, old := scratch(segment.size, slot=1))
+        self._before.read(origin, old := scratch(segment.size, slot=1))
+        self._before.check(origin, old)
         return Residual(old, new, segment.dtype, self._budget.threshold or 0)
 
 

@@ -45,6 +45,18 @@ def test_a_patch_is_exact_counts_its_changes_and_is_no_larger_than_an_anchor(dty
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@settings(repeatable, max_examples=10)
+@given(data=st.data())
+def test_a_segment_may_lie_at_an_odd_address_as_in_a_mapped_file(dtype, data):
+    old, new = data.draw(versions(dtype))
+    moved = memoryview(bytearray(b"?" + old.tobytes()))[1:]
+    patch, changed = encode(moved, view(new), dtype)
+    assert (patch, changed) == encode(view(old), view(new), dtype)
+    decode(patch, moved)
+    assert moved == new.tobytes()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_zeros_denormals_and_nans_turn_into_each_other(dtype):
     rng = np.random.default_rng(0)
     old = np.concatenate([edge_cases(rng, dtype, 2001), noise(rng, dtype, 20_000)])

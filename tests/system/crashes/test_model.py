@@ -7,6 +7,7 @@ from os import pwrite as unwatched_pwrite
 import pytest
 
 from pulsenet._os import files
+from pulsenet._os.mapping import map_file
 from system.crashes.disk import SECTOR, Disk
 from system.crashes.watching import watching
 
@@ -52,6 +53,13 @@ def test_unsynced_data_tears_between_sectors(folder, disk):
         file.write(b"x" * 2 * SECTOR)
     found = {left(disk, seed, data=0.5)["a"][::SECTOR] for seed in range(40)}
     assert found == {b"--", b"-x", b"x-", b"xx"}
+
+
+def test_a_write_through_a_mapping_needs_a_sync_too(folder, disk):
+    files.write_file(folder / "a", b"one")
+    with map_file(folder / "a", 3).window(1, 2) as view:
+        view[:] = b"ak"
+    assert (left(disk), left(disk, data=1)) == ({"a": b"one"}, {"a": b"oak"})
 
 
 def test_links_and_appends_are_followed(folder, disk):

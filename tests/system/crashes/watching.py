@@ -1,4 +1,7 @@
-"""Mirror in a `Disk` every system call that changes one folder. It knows nothing of pulsenet."""
+"""Mirror in a `Disk` every system call that changes one folder, and every write through a mapping.
+
+That is all it knows of pulsenet. At the end it compares the two, to show that it missed nothing.
+"""
 
 import io
 import os
@@ -9,6 +12,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+from pulsenet._os.mapping import Mapping
 from system.crashes.disk import Resize, Write, read_entry, read_image
 
 _ALIASES = {"replace": "rename", "remove": "unlink", "fdatasync": "fsync", "ftruncate": "truncate"}
@@ -36,6 +40,7 @@ def watching(folder, disk, before):
     buffered = partial(_open_buffered, io.open)
     with (
         mock.patch.multiple(os, **{name: getattr(calls, to) for name, to in names.items()}),
+        mock.patch.object(Mapping, "window", lambda *arguments: calls.window(*arguments)),
         mock.patch("io.open", buffered),
         mock.patch("builtins.open", buffered),
     ):
@@ -48,6 +53,7 @@ class _Calls:
     def __init__(self, folder, disk, before):
         self._folder, self._disk, self._before = folder, disk, before
         self._os = SimpleNamespace(**{name: getattr(os, name) for name in _CALLS.split()})
+        self._window = Mapping.window
 
     def open(self, name, flags, mode=0o777, *, dir_fd=None):
         call = partial(self._os.open, name, flags, mode, dir_fd=dir_fd)
@@ -68,6 +74,19 @@ class _Calls:
     def pwrite(self, descriptor, data, offset):
         call = partial(self._os.pwrite, descriptor, data, offset)
         return self._change("write", self._inside(descriptor), call, Write(offset, bytes(data)))
+
+    @contextmanager
+    def window(self, mapping, offset, size):
+        """It counts as one write, at its end. One that is refused never reaches the file."""
+        with self._window(mapping, offset, size) as view:
+            try:
+                yield view
+            finally:
+                if path := self._inside(mapping.path):
+                    written = bytes(view)
+                    view[:] = self._disk.live[self._disk.find(path)][offset : offset + size]
+                    write = partial(view.__setitem__, slice(None), written)
+                    self._change("write", path, write, Write(offset, written))
 
     def truncate(self, file, size):
         call = partial(self._os.truncate, file, size)

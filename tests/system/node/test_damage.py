@@ -12,6 +12,7 @@ from checkpoints import files_of, flip_byte
 from pulsenet import PulsenetError, _codec
 from pulsenet._format import control
 from pulsenet._os import lease
+from pulsenet._os.mapping import Mapping
 from pulsenet._store import home
 from pulsenet._store.replica import Replica
 from system.node.cluster import ask, wait
@@ -174,6 +175,7 @@ async def test_a_full_disk_keeps_the_last_version_and_says_so(cluster, autojump_
 
     with monkeypatch.context() as patched:
         patched.setattr(os, "pwrite", full_for_the_peer)
+        patched.setattr(Mapping, "is_cached", lambda *_: False)  # Or the copy would need no room.
         await cluster.publish(trainer)
         await trio.sleep(5)
         await cluster.expect(peer, 3)

@@ -12,16 +12,19 @@ from pathlib import Path
 from stat import S_ISDIR
 from unittest import mock
 
+from pulsenet._os.mapping import Mapping
+
 
 class Disk:
     def __init__(self, chance):
         self._kind = chance.choice(["ext4", "ext4", "tmpfs", "overlay"])  # As the nodes are told.
+        self._is_cached = chance.random() < 0.7  # Whether retired copies are still in memory.
         self.touches = Counter()  # By file. They stand in for its times.
         self.writes_left = {}  # By folder, for those that are filling up.
 
     @contextmanager
     def mounted(self):
-        pwrite, write_bytes = os.pwrite, Path.write_bytes
+        pwrite, write_bytes, window = os.pwrite, Path.write_bytes, Mapping.window
 
         def repeatable_stat(path, **options):
             return Status(os.stat(path, **options), path, self.touches)
@@ -38,7 +41,13 @@ class Disk:
             self._spend(path)
             return write_bytes(path, data)
 
+        def limited_window(mapping, *extent):
+            self._spend(mapping.path)  # As on a disk that copies what is written over.
+            return window(mapping, *extent)
+
         with (
+            mock.patch.object(Mapping, "window", limited_window),
+            mock.patch.object(Mapping, "is_cached", lambda *_: self._is_cached),
             mock.patch.object(Path, "__truediv__", cache(Path.__truediv__)),  # For speed alone.
             mock.patch.object(Path, "stat", repeatable_stat),
             mock.patch.object(Path, "iterdir", sorted_iterdir),

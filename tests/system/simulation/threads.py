@@ -18,12 +18,14 @@ from unittest import mock
 
 import trio
 
+from pulsenet._checkpoint.draft import Draft
 from pulsenet._os import pool
 
 _DELAYS = (0, 0.02, 1.5), (70, 29.5, 0.5)  # The longest of each kind in seconds, and its weight.
 _PLACES_TO_GIVE_WAY = {
     os: ["open", "pwrite", "rename", "replace", "scandir", "unlink"],
     Path: ["iterdir", "stat"],
+    Draft: ["place"],
 }
 
 
