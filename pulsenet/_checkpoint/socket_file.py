@@ -53,6 +53,16 @@ class PulledFile:
             buffer[: len(piece)] = piece
             buffer, offset = buffer[len(piece) :], offset + len(piece)
 
+    def read_only(self, offset: int, size: int) -> bytes:
+        """Read nothing ahead. After the header, the node may need no more of the file."""
+        with self._lock:
+            starts = range(offset, offset + size, RANGE_BYTES)
+            pulls = (self._pull(at, min(RANGE_BYTES, offset + size - at)) for at in starts)
+            data = b"".join(piece for _, piece in pulls)
+        if len(data) < size:
+            raise self._stopped()
+        return data
+
     def _range(self, number: int) -> memoryview:
         with self._lock:
             if number not in self._ranges:

@@ -106,6 +106,8 @@ class Source:
         return self._bytes_at(name, 0, size) if 0 < size <= limits.HEADER_BYTES else b""
 
     def _bytes_at(self, name: str, offset: int, size: int) -> bytes:
+        if name in self._pulled:
+            return self._pulled[name].read_only(offset, size)
         self._read_into(name, offset, buffer := memoryview(bytearray(size)))
         return bytes(buffer)
 

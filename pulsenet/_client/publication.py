@@ -60,14 +60,13 @@ def publish(
     def ask(connection: socket.socket) -> Record:
         nonlocal is_repeat
         with open_files() as files:
-            request = control.Publish(
-                list(files), step, labels, dtype, budget, tuple(fp32), request_id, is_repeat
-            )
+            names = [name for name in files if name != control.CHANGESET]
+            options = step, labels, dtype, budget, tuple(fp32), request_id, is_repeat
+            request = control.Publish(names, *options, has_changeset=control.CHANGESET in files)
+            descriptors = [files[name] for name in request.descriptors]
             is_repeat = True
             try:
-                reply = client.ask(
-                    connection, request, control.Publication, None, [*files.values()]
-                )
+                reply = client.ask(connection, request, control.Publication, None, descriptors)
             except WaitTimeoutError as error:
                 raise WaitTimeoutError(
                     f"{error} `pulsenet log` then shows whether the version was made."

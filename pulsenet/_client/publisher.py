@@ -67,7 +67,7 @@ class Publisher(Handle):
     Under torch.distributed every rank makes one, and the node is on the host of rank 0. With
     `collective=False`, one rank may use it alone.
 
-    With `mirror`, a GPU keeps a copy of what it last gave, so that only changes cross to the host.
+    With `mirror`, a GPU keeps a copy of what it last gave, and need not read that from the host.
     """
 
     def __init__(

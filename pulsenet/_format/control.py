@@ -18,6 +18,7 @@ OUT_OF_TOUCH = "It is out of touch. Check that it runs."
 LENGTH = struct.Struct("!I")
 REQUEST_BYTES = limits.FILES * limits.FILE_NAME_BYTES + (1 << 20)
 DESCRIPTORS_PER_MESSAGE = 200  # Linux takes at most 253.
+CHANGESET = ""  # Its name among a publish's descriptors, which no file can have.
 
 _ERRORS = (PulsenetError, UsageError, NoNodeError, NotKeptError, WaitTimeoutError)
 
@@ -167,6 +168,11 @@ class Publish(Tagged, frozen=True):
     fp32: tuple[str, ...] = ()  # Tensors that the model keeps in FP32, which are not cast.
     request_id: RequestId | None = None
     is_repeat: bool = False  # A node stopped before it answered this, and may have signed it.
+    has_changeset: bool = False  # For the file that is a socket. A node is free to ignore it.
+
+    @property
+    def descriptors(self) -> list[str]:
+        return [*self.files, CHANGESET] if self.has_changeset else self.files
 
 
 class GetBase(Tagged, frozen=True):

@@ -1,8 +1,10 @@
 """Show the ranks' snapshots to the node as one file, which exists nowhere in full.
 
-The node pulls ranges through a socket, and the first rank puts each together from the others.
+After a version that was exactly that file, the node gets the ranks' deltas from it. Whatever it
+cannot make of those, it pulls through a socket, and the first rank puts each range together.
 """
 
+import math
 import socket
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,45 +14,87 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from pulsenet._checkpoint.socket_file import RANGE_BYTES, answer_pulls
 from pulsenet._errors import UsageError
+from pulsenet._format.changeset import Changeset
+from pulsenet._format.delta import MAGIC
+from pulsenet._os import files
 from pulsenet._torch.boxes import Box
 from pulsenet._torch.names import DTYPES
 from pulsenet._torch.ranks import Ranks
-from pulsenet._torch.snapshot import Block, Snapshot
+from pulsenet._torch.shard_map import ShardMap, Share
+from pulsenet._torch.snapshot import Block, MemoryFile, Snapshot
 
 T = TypeVar("T")
 OpenFile = Callable[[], AbstractContextManager[int]]  # Each node that reads it needs its own.
 
 
-def lend(ranks: Ranks, snapshot: Snapshot, use: Callable[[OpenFile], T]) -> T:
-    """The outcome of `use`, which the first rank calls with the file. Every rank must call this."""
+class Assembly:
+    """Every rank makes one for its snapshot, and makes each call."""
 
-    def whole() -> AbstractContextManager[int]:
-        return nullcontext(snapshot.file.descriptor)
+    def __init__(self, ranks: Ranks, snapshot: Snapshot) -> None:
+        self._ranks, self._snapshot = ranks, snapshot
+        self._file: _File | None = None
+        sizes = ranks.on_each(lambda: len(snapshot.memory))
+        # If not, the node reads the first rank's snapshot where it lies, and nothing crosses.
+        self.is_spread = sizes != [_file_size(snapshot)] + [len(snapshot.prefix)] * len(sizes[1:])
+        if self.is_spread:
+            ranks.on_first(partial(self._join, ranks.gather(snapshot.parts)))
+            self._word = math.gcd(*ranks.on_each(self._survey))
 
-    if ranks.count == 1:
-        return use(whole)
-    parts = ranks.gather(snapshot.parts)
+    def lend(self, base: bytes | None, use: Callable[[OpenFile, MemoryFile | None], T]) -> T:
+        """The outcome of `use`, which the first rank calls with the file and its changeset."""
+        ranks, snapshot = self._ranks, self._snapshot
+        if not self.is_spread:
+            return ranks.on_first(lambda: use(lambda: nullcontext(snapshot.file.descriptor), None))
+        shares = self._gather_shares(base)
 
-    def lead() -> T:
-        try:
-            if not any(parts[1:]) and _is_all(snapshot):
-                return use(whole)
-            return use(partial(_as_socket, _Assembly(ranks, snapshot, parts)))
-        finally:
-            for rank in range(1, ranks.count):
-                ranks.send(_span(0, 0), rank)
+        def lead() -> T:
+            try:
+                assert self._file
+                changeset = _changeset(base, self._word, shares) if base and shares else None
+                return use(partial(_as_socket, self._file), changeset)
+            finally:
+                for rank in range(1, ranks.count):
+                    ranks.send(_span(0, 0), rank)
 
-    if not ranks.is_first:
-        _supply(ranks, snapshot)
-    return ranks.on_first(lead)
+        if not ranks.is_first:
+            _supply(ranks, snapshot)
+        return ranks.on_first(lead)
+
+    def _join(self, parts: list[list[Block]]) -> None:
+        self._file = _File(self._ranks, self._snapshot, parts)
+
+    def _survey(self) -> int:
+        self._map = ShardMap(self._snapshot)
+        return self._map.word
+
+    def _gather_shares(self, base: bytes | None) -> list[Share]:
+        """Each rank's share on the first, if all have one from the same base."""
+        ranks, account, own = self._ranks, self._snapshot.copier.account, list[Share]()
+
+        def make() -> bytes | None:
+            if base and account:
+                own.append(self._map.share(account, self._word))
+            return base if own else None
+
+        bases = set(ranks.on_each(make))
+        return ranks.gather(own[0]) if own and bases == {base} else []
 
 
-def _is_all(snapshot: Snapshot) -> bool:
-    return len(snapshot.memory) == _file_size(snapshot)
+def _changeset(base: bytes, word: int, shares: list[Share]) -> MemoryFile:
+    """The shares as one file. It empties the list, to free them."""
+    checksums = np.sum([share.checksums for share in shares], axis=0)
+    replaced = np.logical_or.reduce([share.replaced for share in shares])
+    start = Changeset(base, word, checksums, replaced).encode() + MAGIC
+    file, offset = MemoryFile(start), len(start)
+    while shares:
+        files.write_at(file.descriptor, offset, deltas := shares.pop().deltas)
+        offset += len(deltas)
+    return file
 
 
 def _file_size(snapshot: Snapshot) -> int:
@@ -70,12 +114,12 @@ def _supply(ranks: Ranks, snapshot: Snapshot) -> None:
 
 
 @contextmanager
-def _as_socket(assembly: "_Assembly") -> Iterator[int]:
+def _as_socket(file: "_File") -> Iterator[int]:
     ours, theirs = socket.socketpair()
 
     def answer() -> None:
         try:
-            answer_pulls(ours, assembly.size, assembly.read)
+            answer_pulls(ours, file.size, file.read)
         finally:
             ours.shutdown(socket.SHUT_RDWR)
 
@@ -89,7 +133,7 @@ def _as_socket(assembly: "_Assembly") -> Iterator[int]:
             answering.result()  # Its failure is the cause of the node's.
 
 
-class _Assembly:
+class _File:
     def __init__(self, ranks: Ranks, snapshot: Snapshot, parts: list[list[Block]]) -> None:
         self._ranks, self._snapshot, self.size = ranks, snapshot, _file_size(snapshot)
         self._starts = [len(snapshot.prefix) + entry.offset for entry in snapshot.entries]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 
@@ -48,17 +49,22 @@ class Box(NamedTuple):
         """The index that takes the box out of its tensor. It is empty for a whole tensor."""
         return () if self.shape == self.whole else tuple(map(slice, self.corner, self._ends()))
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """The box's contiguous runs between two indices of the flattened tensor.
-
-        Each is an index in the flattened tensor, the same in the flattened box, and a length.
-        """
+    def run_starts(self) -> tuple[NDArray[np.int64], int]:
+        """Where the box's contiguous runs start in the flattened tensor, and their one length."""
         axes = range(len(self.whole))
         cut = max((axis for axis in axes if self.shape[axis] != self.whole[axis]), default=0)
         length, starts = math.prod(self.shape[cut:]), np.zeros(1, np.int64)
         for axis in axes[: cut + 1]:
             indices = self.corner[axis] + np.arange(self.shape[axis] if axis < cut else 1)
             starts = np.add.outer(starts, indices * math.prod(self.whole[axis + 1 :])).ravel()
+        return starts, length
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """The box's contiguous runs between two indices of the flattened tensor.
+
+        Each is an index in the flattened tensor, the same in the flattened box, and a length.
+        """
+        starts, length = self.run_starts()
         for run in range(*starts.searchsorted([start - length + 1, stop])):
             begin = int(starts[run])
             low, high = max(begin, start), min(begin + length, stop)

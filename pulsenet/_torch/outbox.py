@@ -4,27 +4,42 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from pulsenet._errors import UsageError, WaitTimeoutError
+from pulsenet._format.control import CHANGESET
 from pulsenet._format.hashing import digest
-from pulsenet._torch import assembly, metadata, names, stream
+from pulsenet._torch import metadata, names, stream
+from pulsenet._torch.assembly import Assembly, OpenFile
 from pulsenet._torch.precision import kept_in_fp32
 from pulsenet._torch.ranks import Ranks
 from pulsenet._torch.replicas import Replicas
 from pulsenet._torch.snapshot import MemoryFile, Snapshot
 from pulsenet._torch.weights import ADAPTER_FILE, MODEL_FILE, Weights, of_tensors
 
-T = TypeVar("T")
 OpenFiles = Callable[[], AbstractContextManager[dict[str, int]]]
+
+
+class _Version(Protocol):
+    @property
+    def hash(self) -> str: ...
+
+    @property
+    def exact(self) -> bool: ...
+
+
+V = TypeVar("V", bound=_Version)
 
 
 class Outbox:
     def __init__(self, ranks: Ranks, mirror: bool, fp32_in_base: frozenset[str]) -> None:
         self._ranks, self._mirror, self._fp32_in_base = ranks, mirror, fp32_in_base
         self._snapshot: Snapshot | None = None
+        self._assembly: Assembly | None = None
+        self._signed: bytes | None = None  # The state that the snapshot is known to be.
+        self._base: bytes | None = None  # The state that it was before the last `take`.
         self._file_name = MODEL_FILE
         self._metadata_files: dict[str, MemoryFile] = {}
         self._outline: object = None  # What the metadata files were made from.
@@ -36,6 +51,9 @@ class Outbox:
     ) -> None:
         """Snapshot the tensors, which may then change. Call it only while nothing is being sent."""
         ranks, weights, replicas = self._ranks, Weights({}), Replicas(self._ranks)
+        self._base, self._signed = self._signed, None
+        if self._snapshot:
+            self._snapshot.copier.begin(keeps_account=self._base is not None)
 
         def collect() -> tuple[bool, dict[Hashable, bytes]]:
             nonlocal weights
@@ -45,7 +63,8 @@ class Outbox:
                     "There are no tensors to publish. A generator can be read only once."
                 )
             if not (self._snapshot and self._snapshot.fits(weights, cast)):
-                self._snapshot = self._outline = None  # Never two at once.
+                self._drop()  # Never two at once.
+                self._outline = None
             if ranks.is_first:
                 self._describe(weights, tokenizer, cast, include)
             return self._snapshot is not None, replicas.digests()
@@ -58,26 +77,39 @@ class Outbox:
             assert self._snapshot
             ranks.on_each(partial(self._snapshot.take, weights))
 
-    def send(self, publish: Callable[[OpenFiles, frozenset[str]], T]) -> T:
+    def send(self, publish: Callable[[OpenFiles, frozenset[str]], V]) -> V:
         """Hand the files and the FP32 names to `publish` on rank 0. Every rank must call this."""
         snapshot = self._snapshot
         assert snapshot
         others = {name: file.descriptor for name, file in self._metadata_files.items()}
 
-        @contextmanager
-        def open_files(open_file: assembly.OpenFile) -> Iterator[dict[str, int]]:
-            with open_file() as file:
-                yield {**others, self._file_name: file}
+        def use(open_file: OpenFile, changeset: MemoryFile | None) -> V:
+            last = {CHANGESET: changeset.descriptor} if changeset else {}
 
+            @contextmanager
+            def open_files() -> Iterator[dict[str, int]]:
+                with open_file() as file:
+                    yield {**others, self._file_name: file, **last}
+
+            return publish(open_files, snapshot.fp32)
+
+        self._ranks.on_each(snapshot.copier.settle)
+        assembly = self._assembly = self._assembly or Assembly(self._ranks, snapshot)
         try:
-            return assembly.lend(
-                self._ranks,
-                snapshot,
-                lambda file: publish(partial(open_files, file), snapshot.fp32),
-            )
+            made = assembly.lend(self._base, use)
         except WaitTimeoutError:
-            self._snapshot = None  # A frozen node may wake and read on, so it must not be refilled.
+            self._drop()  # A frozen node may wake and read on, so it must not be refilled.
             raise
+        finally:
+            snapshot.copier.account = None
+        if made.exact and assembly.is_spread:
+            self._signed = bytes.fromhex(made.hash)
+        return made
+
+    def _drop(self) -> None:
+        last, self._snapshot, self._assembly, self._base = self._snapshot, None, None, None
+        if last and last.is_streamed:  # A stream's tensors may be in it, on their way to the next.
+            last.copier.catch_up()
 
     def _collect(
         self, given: Any, cast: str | None, as_adapter: bool, replicas: Replicas
@@ -85,7 +117,7 @@ class Outbox:
         if as_adapter or not stream.is_stream(given):
             return of_tensors(given, as_adapter, replicas)
         if self._snapshot and not self._snapshot.is_streamed:
-            self._snapshot = None  # The stream's copies take its place.
+            self._drop()  # The stream's copies take its place.
         if not (snapshot := self._snapshot):
             return stream.read(given, cast, self._fp32_in_base, None, replicas)
         with snapshot.refilling() as keep:
@@ -94,7 +126,8 @@ class Outbox:
 
     def _plan(self, weights: Weights, cast: str | None) -> None:
         """Make a new snapshot on every rank. Only the first may have the model's folder."""
-        ranks, self._snapshot, made = self._ranks, None, []
+        ranks, made = self._ranks, []
+        ranks.on_each(self._drop)
         fp32 = ranks.on_first(partial(kept_in_fp32, weights, cast, self._fp32_in_base))
 
         def plan() -> bytes:

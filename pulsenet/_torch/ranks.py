@@ -57,6 +57,8 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and an empty list on the others."""
+        if self.count == 1:
+            return [value]
         values: list[Any] = [None] * self.count if self.is_first else []
         with _in_touch():
             self._torch.gather_object(value, values or None, dst=0, group=self._group)

@@ -8,7 +8,7 @@ import operator
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,10 +17,10 @@ import torch
 from pulsenet._errors import UsageError
 from pulsenet._format import safetensors
 from pulsenet._format.layout import aligned
-from pulsenet._torch import host_copy, shards
+from pulsenet._torch import shards
 from pulsenet._torch.boxes import Box
 from pulsenet._torch.conversions import Blend, Cut, Saved, convert, saved_form
-from pulsenet._torch.mirror import Mirror
+from pulsenet._torch.copier import Copier
 from pulsenet._torch.names import DTYPE_NAMES, DTYPES
 from pulsenet._torch.stream import Keep
 from pulsenet._torch.weights import Weights
@@ -84,7 +84,7 @@ class Snapshot:
         for part, (copies, cut) in zip(self.parts, pending, strict=True):
             is_plain = not (cut.box.slices() or cut.is_turned)
             copies.append(_Copy(self._view(part), cut.source, None if is_plain else cut))
-        self._mirror, self.is_streamed = Mirror(self.memory, mirror), weights.are_copies
+        self.copier, self.is_streamed = Copier(self.memory, mirror), weights.are_copies
         targets = {each.source: each.target for each in self._direct} if self.is_streamed else {}
         self._slots = [targets.get(name) for name in weights.tensors] if targets else []
 
@@ -98,38 +98,29 @@ class Snapshot:
 
         def keep(number: int, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
             slot = self._slots[number] if number < len(self._slots) else None
+            if slot is tensor:  # It is about to be read.
+                self.copier.catch_up()
             if slot is None or slot.shape != tensor.shape or slot.dtype != dtype:
                 return None
-            self._mirror.copy(slot, tensor)
+            self.copier.copy([(slot, tensor)])
             return slot
 
-        with self._mirror.step():
+        with self.copier.filling():
             yield keep
 
     def take(self, weights: Weights) -> None:
         """Copy the weights in. Every rank must call this."""
-        tensors, local = weights.tensors, shards.local
-        if self.is_streamed:  # What `refilling` has not put in place.
-            self._take_indirect(weights, torch.Tensor.copy_)
-            for each in self._direct:
+        tensors, local, copy = weights.tensors, shards.local, self.copier.copy
+        with self.copier.filling():
+            self._take_indirect(weights)
+            if not self.is_streamed:
+                copy((each.target, each.read(local(tensors[each.source]))) for each in self._direct)
+                return
+            for each in self._direct:  # What `refilling` has not put in place.
                 if (tensor := tensors.pop(each.source)) is not each.target:
-                    each.target.copy_(each.read(local(tensor)))
-            return
-        with self._mirror.step():
-            self._take_indirect(weights, self._mirror.copy)
-            targets, sources = [], []
-            for target, name, cut in self._direct:
-                source = cut.of(local(tensors[name])) if cut else local(tensors[name])
-                if source.is_cpu:
-                    targets.append(target)
-                    sources.append(source)
-                else:
-                    self._mirror.copy(target, source)
-            host_copy.copy_all(targets, sources)
+                    copy([(each.target, each.read(local(tensor)))])
 
-    def _take_indirect(
-        self, weights: Weights, copy: Callable[[torch.Tensor, torch.Tensor], object]
-    ) -> None:
+    def _take_indirect(self, weights: Weights) -> None:
         for origin, copies in self._indirect.items():
             if isinstance(origin, Blend):
                 made = convert(
@@ -138,7 +129,7 @@ class Snapshot:
             else:
                 made = {origin: weights.whole(origin)}
             for each in copies:
-                copy(each.target, each.read(made[each.source]))
+                self.copier.copy([(each.target, each.read(made[each.source]))])
 
     def _route(
         self, weights: Weights, name: str, saved: Saved

@@ -21,6 +21,7 @@ from pulsenet._format.safetensors import SUFFIX, Tensor
 from pulsenet._os.pool import OnProgress, scratch
 from pulsenet._views.base import Base
 from pulsenet._views.cast import floats, fp32, rules
+from pulsenet._views.deltas import Deltas, Offered
 
 _PIECE = 1 << 16  # Weights at a time, so that every pass over them stays in cache.
 _SLOT = 2  # Callers keep the lower slots of scratch memory in use while they read.
@@ -50,6 +51,7 @@ class SourceView(SteadySource):
         dtype: str | None,
         base: Base | None = None,
         kept: frozenset[str] = frozenset(),
+        offered: Offered | None = None,
     ) -> None:
         super().__init__({**(base.files_for(descriptors) if base else {}), **descriptors})
         self._base, self.saved = base, self.layout
@@ -63,8 +65,12 @@ class SourceView(SteadySource):
             if text := self._corrected(file.name, made, dtype):
                 self._texts[file.name], made[file.name] = text, File(file.name, len(text), b"")
         self.layout = layout_of(made.values()) if self._texts or self._shards else self.saved
+        pulled = min(self._pulled, default="")
+        self.deltas = Deltas(offered, pulled, self.saved, self.layout) if offered else None
 
     def read(self, segment: Segment, buffer: memoryview) -> None:
+        if self.deltas and self.deltas.make(segment, buffer):
+            return
         if segment.file in self._texts:
             buffer[:] = self._texts[segment.file][segment.offset : segment.offset + segment.size]
         elif segment.tensor and segment.file in self._shards:

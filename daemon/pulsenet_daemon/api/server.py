@@ -59,7 +59,7 @@ async def _attend(
     client = stream.socket
     try:
         request = await _read_request(client)
-        names = request.files if isinstance(request, control.Publish) else []
+        names = request.descriptors if isinstance(request, control.Publish) else []
         descriptors = dict(
             zip(names, await _read_descriptors(client, len(names), held), strict=True)
         )

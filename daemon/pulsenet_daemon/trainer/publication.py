@@ -21,6 +21,7 @@ from pulsenet._store.retention.space import NoRoomError
 from pulsenet._views.base import Base
 from pulsenet._views.budget.view import glob_hints
 from pulsenet._views.cast.rules import parse_dtype
+from pulsenet._views.deltas import Offered
 from pulsenet._views.source import SourceView, open_checkpoint
 from pulsenet._wording import listed
 from pulsenet_daemon.mesh.mesh import Mesh
@@ -93,8 +94,11 @@ class Trainer:
         async with self._turn():
             if request.is_repeat and (made := await self._made_for(request.request_id)):
                 return control.Publication(made, [])
-            kept = frozenset(request.fp32)
-            view = await trio.to_thread.run_sync(SourceView, descriptors, dtype, self.base, kept)
+            kept, given, offered = frozenset(request.fp32), dict(descriptors), None
+            changeset = given.pop(control.CHANGESET) if request.has_changeset else None
+            if changeset is not None and (copy := self._replica.current):
+                offered = Offered(changeset, copy.folder)
+            view = await trio.to_thread.run_sync(SourceView, given, dtype, self.base, kept, offered)
             await trio.to_thread.run_sync(self._check_whole, view)
             return await self._publish(
                 dtype, view, request.step, request.labels, request.budget, request.request_id
@@ -215,6 +219,12 @@ class Trainer:
         if source.carried - self._carried:
             names = listed(source.carried, most=3)
             hints.append(f"The checkpoint lacks these, so peers get the base's: {names}.")
+        if source.deltas and source.deltas.mismatches:
+            names = listed(source.deltas.mismatches, most=3)
+            hints.append(
+                f"The changes to these failed their check, so they were read whole: {names}."
+            )
+            log.warning("Version %d: %s", done.record.version, hints[-1])
         self._carried = source.carried
         return control.Publication(done.record, done.notes + hints)
 

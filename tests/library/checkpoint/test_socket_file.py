@@ -40,8 +40,9 @@ def read_all(source):
 
 def test_small_tensors_share_their_round_trips():
     with pulled() as (source, _, pulls):
+        pulls.clear()  # Those of the header.
         assert read_all(source) == NUMBERS.tobytes()
-    assert len(pulls) == 4
+    assert len(pulls) == 3
 
 
 def test_a_client_that_goes_away_makes_no_checkpoint():

@@ -1,7 +1,7 @@
 """A simulated GPU: tensors that refuse to mix with the host's, and a count of what crosses.
 
-They claim the meta device and keep their data on the CPU. Streams, and CUDA's own kernels and
-allocator, are not simulated.
+They claim the meta device and keep their data on the CPU. A `non_blocking` copy to the host arrives
+only with the next wait. Streams, and CUDA's own kernels and allocator, are not simulated.
 """
 
 import threading
@@ -20,6 +20,7 @@ CUDA = pytest.param(
 aten = torch.ops.aten
 _WAITING = aten.nonzero.default, aten._local_scalar_dense.default, aten.equal.default
 _lock = threading.Lock()
+_under_way = []  # Copies to the host, each as its target and its values.
 
 
 @dataclass
@@ -66,15 +67,24 @@ class OnDevice(torch.Tensor):
         )
         if is_mixed and func is not aten.copy_.default:
             raise RuntimeError(f"{func} was given tensors on two devices.")
+        is_queued = kwargs.get("non_blocking") or (func is aten.copy_.default and any(args[2:]))
         with _lock:
-            cls.bus.waits += is_leaving or is_mixed or func in _WAITING
+            if ((is_leaving or is_mixed) and not is_queued) or func in _WAITING:
+                cls.bus.waits += 1
+                while _under_way:
+                    torch.Tensor.copy_(*_under_way.pop(0))
             if is_leaving or (is_mixed and args[0].is_cpu):
                 cls.bus.to_host += tensors[-1].nbytes
             elif is_mixed:
                 cls.bus.to_device += tensors[-1].nbytes
+            if is_queued and (is_leaving or args[0].is_cpu):
+                values = tensors[-1].held.to(kwargs.get("dtype"), copy=True)
+                target = torch.zeros_like(values) if is_leaving else args[0]
+                _under_way.append((target, values))
+                return target
         result = func(*tree_map_only(cls, lambda each: each.held, args), **kwargs)
         if func._schema.is_mutable:
-            return args[0]
+            return args[0] if func._schema.returns else None
         return result if is_leaving else tree_map_only(torch.Tensor, cls, result)
 
 

@@ -216,7 +216,8 @@ def the_nodes_refusal_reaches_a_rank_that_never_looks(publisher):
 def a_publish_that_is_cut_off_is_sent_again(publisher):
     def send_or_die(link, request, descriptors):
         if isinstance(request, control.Publish) and not request.is_repeat:
-            os.write(descriptors[-1], b"half")  # A mock node ends in the middle of a pull.
+            pulled = descriptors[request.files.index("model.safetensors")]
+            os.write(pulled, b"half")  # A mock node ends in the middle of a pull.
             raise EOFError
         send(link, request, descriptors)
 
@@ -242,7 +243,7 @@ def a_rank_that_dies_leaves_an_error_and_no_version(publisher):
     if RANK == 1:
         publisher._ranks.send = lambda *_: os._exit(0)
     with pytest.raises(pulsenet.PulsenetError, match="lost touch"):
-        publisher.publish(model)
+        publisher.publish(sharded(torch.nn.Linear(3, 5)))
     assert pulsenet.Subscriber().wait() == last
 
 

@@ -1,11 +1,13 @@
 """Only changes cross between the host and a device, which is simulated, and no bit goes stale."""
 
+import math
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import pulsenet
-from pulsenet._torch import mirror, writer
+from pulsenet._torch import copier, writer
 from system.trainers import models
 from system.trainers.bits import bits
 from system.trainers.device import OnDevice, crossing, on_device
@@ -16,7 +18,7 @@ CHANGE_BYTES, HASH_BYTES = 6, 8  # An index and a BF16 value; one batch's hash.
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr(mirror, "WINDOW_WEIGHTS", 1000)
+    monkeypatch.setattr(copier, "WINDOW_BYTES", 2000)
 
 
 @pytest.fixture
@@ -57,18 +59,74 @@ def bytes_on_device():
     return sum({each.data_ptr(): each.nbytes() for each in held}.values())
 
 
+@pytest.mark.parametrize("has_mirror", [False, True])
 @pytest.mark.parametrize("form", [dict, lambda tensors: iter(tensors.items())])
-def test_a_publish_moves_only_the_changes(publisher, current, trained, form):
-    there = on_device(trained)
-    assert crossing(publisher.publish, form(there), dtype="bf16").to_host == dense_bytes(trained)
-    assert crossing(publisher.publish, form(there), dtype="bf16").to_device == 0
-    for _ in range(2):
-        train(trained)
-        assert crossing(publisher.publish, form(there), dtype="bf16").to_host == 14 * CHANGE_BYTES
+def test_a_publish_moves_only_the_changes(node, current, trained, form, has_mirror):
+    there, dense = on_device(trained), dense_bytes(trained)
+    with pulsenet.Publisher(node, mirror=has_mirror) as publisher:
+        bus = crossing(publisher.publish, form(there), dtype="bf16")
+        assert (bus.to_host, bus.to_device) == (dense, 0)
+        sums = crossing(publisher.publish, form(there), dtype="bf16").to_host
+        assert sums < dense / 5  # They grow as the root of a window, which is tiny here.
+        for _ in range(2):
+            train(trained)
+            bus = crossing(publisher.publish, form(there), dtype="bf16")
+            assert bus.to_host == sums + 14 * CHANGE_BYTES
+            assert bus.to_device == (0 if has_mirror else dense)
+            alone = form is not dict  # A stream's empty tensor has no place in a window.
+            assert bus.waits == 2 * math.ceil(dense / copier.WINDOW_BYTES) + alone
+            assert arrived(current) == bits(trained, BF16)
+        for each in trained.values():
+            each.neg_()
+        assert crossing(publisher.publish, form(there), dtype="bf16").to_host == dense
         assert arrived(current) == bits(trained, BF16)
-    for each in trained.values():
-        each.neg_()
-    assert crossing(publisher.publish, form(there), dtype="bf16").to_host == dense_bytes(trained)
+
+
+def lengthened(items):
+    """A stream that starts as the last did, and then needs a new snapshot."""
+    return [*items, ("more", OnDevice(torch.ones(1)))]
+
+
+def miss_one(old, new):
+    return (old != new).nonzero().flatten()[1:]
+
+
+@pytest.mark.parametrize("reorder", [None, list, lengthened])
+def test_a_change_that_the_diff_misses_stops_the_publish(
+    publisher, current, trained, monkeypatch, reorder
+):
+    def publish(order=list):
+        there = on_device(trained)
+        return publisher.publish(iter(order(there.items())) if reorder else there, dtype="bf16")
+
+    last = [publish() for _ in range(2)][-1]
+    train(trained)
+    trained["b"][5:9] += 1
+    with monkeypatch.context() as patch, pytest.raises(pulsenet.PulsenetError, match="add up"):
+        patch.setattr(copier, "_differences", miss_one)
+        publish(reorder)
+    assert publish().version == last.version + 1 and arrived(current) == bits(trained, BF16)
+
+
+@pytest.mark.parametrize("tamper", [lambda a: a[3:8:4].neg_(), lambda a: a.copy_(a.roll(4))])
+def test_a_snapshot_that_parts_from_its_mirror_is_not_signed(publisher, current, tamper):
+    trained = {"a": torch.arange(1, 900, dtype=BF16)}
+    publisher.publish(on_device(trained))
+    tamper(publisher._outbox._snapshot.memory[-400:].view(BF16))
+    with pytest.raises(pulsenet.PulsenetError, match="add up"):
+        publisher.publish(on_device(trained))
+    publisher.publish(on_device(trained))
+    assert arrived(current) == bits(trained)
+
+
+def test_a_stream_that_changes_its_form_loses_no_change(publisher, current):
+    trained = {"half": torch.ones(900, dtype=BF16), "a": torch.ones(99)}
+    for step in range(4):
+        if step == 3:
+            trained["b"] = torch.ones(2000)
+        for each in trained.values():
+            each[step] += 1
+        publisher.publish(iter(on_device(trained).items()), dtype="bf16")
     assert arrived(current) == bits(trained, BF16)
 
 
@@ -90,7 +148,8 @@ def test_a_sync_moves_only_the_changes(publisher, subscriber, trained, dtype):
 
 
 @pytest.mark.parametrize("make", [models.dense, models.experts, models.rearranged])
-def test_a_model_moves_only_its_changes(publisher, make):
+def test_a_model_moves_only_its_changes(publisher, make, monkeypatch):
+    monkeypatch.setattr(copier, "WINDOW_BYTES", 1 << 20)
     learner = make()
     trained = learner.state_dict()
     on_device(learner)
@@ -151,7 +210,7 @@ def test_an_interrupted_publish_leaves_nothing_stale(publisher, current, trained
     publisher.publish(there := on_device(trained))
     train(trained)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(mirror, "_write_changes", interrupt)
+        patch.setattr(copier, "_Found", interrupt)
         publisher.publish(there)
     publisher.publish(there)
     assert arrived(current) == bits(trained)
@@ -183,7 +242,9 @@ def test_a_sync_undoes_what_a_weaker_hash_would_miss(publisher, subscriber, tamp
     assert bits(served) == bits(trained)
 
 
-def test_small_tensors_share_each_wait_for_the_device(publisher, subscriber):
+def test_small_tensors_share_each_wait_for_the_device(publisher, subscriber, monkeypatch):
+    monkeypatch.setattr(copier, "WINDOW_BYTES", 4000)
+
     def waits(count):
         trained = {f"t{n}": torch.zeros(900 // count) for n in range(count)}
         served = on_device({name: each.clone() for name, each in trained.items()})
@@ -196,7 +257,7 @@ def test_small_tensors_share_each_wait_for_the_device(publisher, subscriber):
             )
         return sent.waits, got.waits
 
-    assert waits(100) == waits(1) == (3, 4)
+    assert waits(100) == waits(1) == (2, 4)
 
 
 @pytest.mark.parametrize("options", [{}, {"mirror": True}])
@@ -223,7 +284,8 @@ def test_a_full_device_gives_its_mirror_up(publisher, current, trained, monkeypa
     for _ in range(2):
         train(trained)
         bus = crossing(publisher.publish, on_device(trained), dtype="bf16")
-        assert bus.to_host == dense_bytes(trained) and arrived(current) == bits(trained, BF16)
+        assert arrived(current) == bits(trained, BF16)
+    assert bus.to_device == dense_bytes(trained)
     assert caplog.text.count("no room for a mirror") == 1
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import pulsenet
-from pulsenet._torch import mirror
+from pulsenet._torch import copier
 from system.trainers import models
 from system.trainers.bits import bits
 from system.trainers.device import CUDA, on_device
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("device", ["simulated", CUDA])
 
 @pytest.fixture(params=[False, True], ids=["plain", "mirror"])
 def publisher(node, request, monkeypatch):
-    monkeypatch.setattr(mirror, "WINDOW_WEIGHTS", 1000)
+    monkeypatch.setattr(copier, "WINDOW_BYTES", 2000)
     torch.manual_seed(0)
     with pulsenet.Publisher(node, mirror=request.param) as publisher:
         yield publisher

@@ -36,22 +36,33 @@ SCENES = [
     "the_guides_example_runs",
 ]
 DEATH = "a_rank_that_dies_leaves_an_error_and_no_version"
+DELTA_SCENES = [
+    "under_a_twentieth_of_an_fsdp2_model_crosses_to_rank_0",
+    "the_changes_of_any_placement_arrive",
+    "on_another_base_all_tensors_go",
+    "a_repeated_step_is_signed_once",
+    "a_wrong_delta_is_never_signed",
+]
+HERE = Path(__file__).parent
 
 
-def run_ranks(node, folder, device, count, scenes):
-    """How each scene went, on each rank."""
-    here = Path(__file__).parent
-    env = os.environ | {
+def environment(node):
+    return os.environ | {
         "PULSENET_DATA_DIR": str(node),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join([str(here.parents[1]), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(HERE.parents[1]), *sys.path]),
     }
+
+
+def run_ranks(node, folder, device, count, scenes):
+    """How each scene went, on each rank."""
+    env = environment(node)
     with ExitStack() as stack:
         ranks = []
         for rank in range(count):
-            arguments = here / "rank.py", device, str(rank), str(count), folder, *scenes
+            arguments = HERE / "rank.py", device, str(rank), str(count), folder, *scenes
             ranks.append(
                 stack.enter_context(subprocess.Popen([sys.executable, *arguments], env=env))
             )
@@ -71,6 +82,14 @@ def gpu_outcomes(node, tmp_path_factory, request):
     return run_ranks(node, folder, request.param, torch.cuda.device_count(), FSDP2_SCENES)
 
 
+@pytest.fixture(scope="module")
+def delta_outcomes(node, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = sys.executable, HERE / "four_ranks.py", folder, *DELTA_SCENES
+    subprocess.run(command, env=environment(node), timeout=300, check=True)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
+
+
 def check_passed(outcomes, scene):
     for each in outcomes:
         outcome = each.get(scene, "An earlier scene failed.")
@@ -80,6 +99,11 @@ def check_passed(outcomes, scene):
 @pytest.mark.parametrize("scene", SCENES)
 def test_on_every_rank(outcomes, scene):
     check_passed(outcomes, scene)
+
+
+@pytest.mark.parametrize("scene", DELTA_SCENES)
+def test_on_four_ranks(delta_outcomes, scene):
+    check_passed(delta_outcomes, scene)
 
 
 @pytest.mark.parametrize("scene", FSDP2_SCENES)
