@@ -8,6 +8,7 @@ from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -39,6 +40,13 @@ class Copy:
     damaged_files: tuple[str, ...] = ()
 
 
+class Cut(NamedTuple):
+    """An anchor that is due, or partly made."""
+
+    copy: Copy
+    packed: set[bytes]  # The hashes of the segments that it has stored.
+
+
 class Replica:
     def __init__(
         self,
@@ -67,6 +75,7 @@ class Replica:
         self._resumed = False
         self._next: Copy | None = None  # Verified, but the disk did not take the switch to it.
         self._suspect: Copy | None = None
+        self.cut: Cut | None = None  # While it waits for a step.
         self.collected: object = None  # The `situation` at the last collection.
         self._collected: list[Part] = []  # What the store had after it was last collected.
         self._replaced = 0
@@ -99,6 +108,12 @@ class Replica:
     @property
     def is_collected(self) -> bool:
         return not self.current or self.collected == self.situation
+
+    @property
+    def retired_cut(self) -> Cut | None:
+        """The waiting cut, if it reads a retired copy, whose files the next draft will take."""
+        cut, copy = self.cut, self.copy
+        return cut if cut and copy and cut.copy.folder.path != copy.folder.path else None
 
     @property
     def is_suspect(self) -> bool:

@@ -68,8 +68,9 @@ class Segments:
         unpack(payload, segment_hash, scratch(size))
         self.put(segment_hash, size, payload)
 
-    def sync(self, hashes: Iterable[bytes]) -> None:
+    def sync(self, hashes: Iterable[bytes], may_stop: Callable[[], None] = lambda: None) -> None:
         for segment_hash in hashes:
+            may_stop()
             files.sync(self._path(segment_hash))
         files.sync(self._folder)
 

@@ -6,6 +6,7 @@ last. Whatever is found damaged is dropped, and counted in `losses`.
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Set
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -126,23 +127,32 @@ class Store:
         on_progress: OnProgress,
     ) -> tuple[Manifest, int]:
         """Store every segment of a state, and return its manifest and packed size."""
-
-        def pack_one(segment: Segment) -> tuple[bytes, int]:
-            plain = scratch(segment.size)
-            segment_hash = read_hashed(segment, plain)
-            payload = self.segments.read(segment_hash, scratch(segment.size, slot=1))
-            if payload is None:
-                payload = _codec.pack(plain, segment.dtype)
-                self.segments.put(segment_hash, segment.size, payload)
-            return segment_hash, len(payload)
-
         packed: list[tuple[bytes, int]] = []
-        for_each(layout.segments, pack_one, on_progress, packed.append)
+        for_each(layout.segments, partial(self.pack_one, read_hashed), on_progress, packed.append)
         manifest = Manifest(layout, b"".join(segment_hash for segment_hash, _ in packed))
         return manifest, sum(dict(packed).values())
 
-    def add_anchor(self, version: int, manifest: Manifest, chunk_size: int | None = None) -> None:
-        self.segments.sync(_hashes(manifest))
+    def pack_one(
+        self, read_hashed: Callable[[Segment, memoryview], bytes], segment: Segment
+    ) -> tuple[bytes, int]:
+        """Store a segment, and return its hash and packed size."""
+        plain = scratch(segment.size)
+        segment_hash = read_hashed(segment, plain)
+        payload = self.segments.read(segment_hash, scratch(segment.size, slot=1))
+        if payload is None:
+            payload = _codec.pack(plain, segment.dtype)
+            self.segments.put(segment_hash, segment.size, payload)
+        return segment_hash, len(payload)
+
+    def add_anchor(
+        self,
+        version: int,
+        manifest: Manifest,
+        chunk_size: int | None = None,
+        may_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`may_stop` is called between the waits for the disk, and may raise."""
+        self.segments.sync(_hashes(manifest), may_stop)
         self.anchors.put(version, manifest.encode(), chunk_size)
         self._whole_when = None
 

@@ -1,8 +1,9 @@
 """The one owner of a node's weights. A loop keeps them current, and all else only wakes it."""
 
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
@@ -16,7 +17,7 @@ from pulsenet._store import scrub
 from pulsenet._store.planner import Supply
 from pulsenet._store.recoveries import goes_back
 from pulsenet._store.replica import Replica
-from pulsenet._store.retention.collector import collect_garbage
+from pulsenet._store.retention.collector import collect_garbage, finish_retired_cut
 from pulsenet_daemon.sync.builder import Builder
 from pulsenet_daemon.sync.journal import Journal, Stopwatch
 from pulsenet_daemon.tasks import Activity, Backoff, Changes, explained
@@ -24,6 +25,7 @@ from pulsenet_daemon.tasks import Activity, Backoff, Changes, explained
 log = logging.getLogger("pulsenet.node")
 
 _POLL_SECONDS = 0.5  # Between looks at the copy's times, however often news comes.
+_SPREAD_SECONDS = 5  # At most, for a version to reach peers and engines before an anchor is cut.
 
 
 class Reconciler:
@@ -46,6 +48,8 @@ class Reconciler:
         self._polling = Backoff(first=_POLL_SECONDS, longest=_POLL_SECONDS)
         self._tried: object = None
         self._stalled_since: float | None = None
+        self._arrival: tuple[int, float] | None = None  # The last version, and when it came.
+        self._calm_at = -math.inf
         self.found_no_route = False
         self.fault: str | None = None
 
@@ -61,13 +65,15 @@ class Reconciler:
             if self.fault != fault:
                 log.warning("%s", self.fault or "The fault has cleared.")
                 self._changes.notify()
-            await changed.wait()
+            with trio.move_on_at(self._calm_at if self._is_cut_early() else math.inf):
+                await changed.wait()
 
     async def publish(self, prepare: Callable[[], Callable[[OnProgress], Signed]]) -> Signed:
         """Publish a version. `prepare` returns the blocking work, once the node has caught up."""
         async with self._turn():
             try:
                 await self._catch_up()
+                await self._free_retired_copy()
                 return await self._activity.run("Publishing", prepare())
             except BadDataError:  # The base is damaged, and is repaired as on any peer.
                 self._replica.mark_suspect()
@@ -126,9 +132,10 @@ class Reconciler:
         if not self.fault and self._polling.is_due:
             self._polling.next_pause()
             await self._inspect()
+        self._note_arrival()
         if not self.fault and self._is_at_rest():
             return
-        situation = self._own_situation(), self._supply()
+        situation = self._own_situation(), self._supply(), self._replica.cut is None
         if situation != self._tried:
             self._backoff.reset()
         elif not self._backoff.is_due:
@@ -136,7 +143,7 @@ class Reconciler:
         self._tried = situation
         try:
             await self._catch_up()
-            await self._collect_garbage()
+            await self._collect_garbage(self._is_wanted_for_a_step())
         finally:
             self._backoff.next_pause()
         self.fault = None
@@ -155,6 +162,7 @@ class Reconciler:
             return
         stopwatch = self._stopwatch = self._stopwatch or self._journal.start()
         try:
+            await self._free_retired_copy()
             built = await self._builder.newest(lowest, stopwatch)
             self.found_no_route = not built
             if built:
@@ -166,10 +174,37 @@ class Reconciler:
         finally:
             stopwatch.enter("wait")
 
-    async def _collect_garbage(self) -> None:
+    async def _collect_garbage(self, must_wait: Callable[[], bool] = lambda: False) -> None:
         if not self._replica.is_collected:
             await self._repair_store()
-            await self._activity.run("Cutting an anchor", partial(collect_garbage, self._replica))
+            collect = partial(collect_garbage, self._replica, must_wait=must_wait)
+            await self._activity.run("Cutting an anchor", collect)
+
+    async def _free_retired_copy(self) -> None:
+        """Finish an anchor that has found no time for two steps, since a draft needs its files."""
+        if self._replica.retired_cut:
+            finish = partial(finish_retired_cut, self._replica)
+            with suppress(PulsenetError), explained():  # The next collection reports a fault.
+                await self._activity.run("Cutting an anchor", finish)
+                await self._collect_garbage(lambda: True)
+
+    def _is_wanted_for_a_step(self) -> Callable[[], bool]:
+        """A test, for any thread, of whether a step is on its way out or in."""
+        self._note_arrival()
+        chain, is_early = self._replica.store.chain, trio.current_time() < self._calm_at
+        head, lock = chain.head_version, self._lock
+        return lambda: is_early or chain.head_version != head or lock.statistics().tasks_waiting > 0
+
+    def _note_arrival(self) -> None:
+        """Leave a new version half of the last step's time to spread."""
+        version, now = self._replica.position, trio.current_time()
+        known, since = self._arrival = self._arrival or (version, now)
+        if version != known:
+            self._arrival = version, now
+            self._calm_at = now + min((now - since) / 2, _SPREAD_SECONDS)
+
+    def _is_cut_early(self) -> bool:
+        return self._replica.cut is not None and trio.current_time() < self._calm_at
 
     async def _inspect(self) -> None:
         before = self._replica.copy
@@ -180,7 +215,7 @@ class Reconciler:
     def _is_at_rest(self) -> bool:
         replica, current = self._replica, self._replica.current
         at_head = current is not None and current.record.version >= replica.store.chain.head_version
-        return at_head and replica.is_collected and not replica.is_suspect
+        return at_head and (replica.is_collected or self._is_cut_early()) and not replica.is_suspect
 
     def _own_situation(self) -> object:
         replica = self._replica

@@ -1,41 +1,65 @@
 """Cut anchors, and collect what is spare or no longer fits. Only the replica's owner may."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from pulsenet._errors import BadDataError
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
-from pulsenet._os.pool import OnProgress
+from pulsenet._os.pool import OnProgress, for_each
 from pulsenet._store.planner import Route
-from pulsenet._store.replica import Copy, Replica
+from pulsenet._store.replica import Cut, Replica
 from pulsenet._store.retention import policy
 from pulsenet._store.retention.anchors import needs_anchor
 from pulsenet._store.retention.policy import Extent, Kept
 from pulsenet._store.retention.space import Room
+from pulsenet._store.store import Store
 
 
-def collect_garbage(replica: Replica, on_progress: OnProgress) -> None:
-    """Make sure that the store can rebuild the current version, then drop what is spare."""
+class _PauseError(Exception):
+    """The cut has given way, and goes on later."""
+
+
+def collect_garbage(
+    replica: Replica, on_progress: OnProgress, must_wait: Callable[[], bool] = lambda: False
+) -> None:
+    """Make sure that the store can rebuild the current version, then drop what is spare.
+
+    If it can rebuild it already, a new anchor is in no hurry. Once that `must_wait`, this returns
+    with the replica not collected, and the next call goes on from there.
+    """
     if not (current := replica.current):
         return
     store, record, folder = replica.store, current.record, current.folder
-    situation, layout = replica.situation, folder.manifest.layout
+    situation = replica.situation
     store.keep_manifest(record, folder.manifest)
-    store.manifests.keep(lambda version: version >= record.version)  # Each would pin its segments.
-    history = store.chain.history(record.version)
-    is_due = needs_anchor(history, store.whole_anchors().keys(), store.patches.roots().keys())
-    if is_due and make_room_for_anchor(replica, layout):
-        try:
-            _cut_anchor(replica, current, on_progress)
-        except BadDataError:
-            replica.mark_suspect()
-            return
-    elif is_due:
-        folder.sync()
-    _collect(replica, replica.choices()[0])
-    replica.copies.sweep(folder.path)
-    replica.collected = situation
+    with suppress(_PauseError):
+        finish_retired_cut(replica, on_progress, must_wait)
+        _drop_manifests_before(store, record.version)
+        history = store.chain.history(record.version)
+        if needs_anchor(history, store.whole_anchors().keys(), store.patches.roots().keys()):
+            try:
+                if not _cut(replica, replica.cut or Cut(current, set()), on_progress, must_wait):
+                    folder.sync()
+            except BadDataError:
+                replica.mark_suspect()
+                return
+        replica.cut = None
+        _collect(replica, replica.choices()[0])
+        replica.copies.sweep(folder.path)
+        replica.collected = situation
+
+
+def finish_retired_cut(
+    replica: Replica, on_progress: OnProgress, must_wait: Callable[[], bool] = lambda: False
+) -> None:
+    """Finish the anchor of a retired copy. If that copy is gone, a later version stands in."""
+    if (current := replica.current) and (cut := replica.retired_cut):
+        with suppress(BadDataError):
+            _cut(replica, cut, on_progress, must_wait)
+        _drop_manifests_before(replica.store, current.record.version)
+        _collect(replica, replica.choices()[0])
 
 
 def make_room(replica: Replica, size: int, model: Extent, is_cutting: bool = False) -> Room:
@@ -97,23 +121,62 @@ def make_room_for_route(
     return Allowance(require_room(replica, patches - begun, model).left - patches + begun, True)
 
 
-def make_room_for_anchor(replica: Replica, layout: Layout) -> bool:
+def make_room_for_anchor(
+    replica: Replica, layout: Layout, left: Sequence[Segment] | None = None
+) -> bool:
+    """Whether there is room to pack the segments that are `left`, or all of the layout's."""
     record = replica.copy.record if replica.copy else None
     size = policy.headroom(layout.dense_bytes, record.patch.size if record and record.patch else 0)
-    size += policy.packed_bytes(layout.segments, replica.store.block_bytes)
+    size += policy.packed_bytes(
+        layout.segments if left is None else left, replica.store.block_bytes
+    )
     size += 2 * Manifest.size_of(layout)  # The anchor's, and the next version's.
     return make_room(replica, size, Extent.of(layout), is_cutting=True).left >= size
 
 
-def _cut_anchor(replica: Replica, copy: Copy, on_progress: OnProgress) -> None:
-    store, record, folder = replica.store, copy.record, copy.folder
+def _cut(
+    replica: Replica, cut: Cut, on_progress: OnProgress, must_wait: Callable[[], bool]
+) -> bool:
+    """Go on with an anchor, and return whether there was room. Only a pause keeps it for later."""
+    store, record, folder = replica.store, cut.copy.record, cut.copy.folder
+    layout = (replica.current or cut.copy).folder.manifest.layout
+    replica.cut = None
+
+    def may_pause() -> None:
+        if can_wait and must_wait():
+            replica.cut = cut
+            raise _PauseError
+
+    def report(done: int, total: int) -> None:
+        on_progress(done, total)
+        may_pause()
+
+    def pack(segment: Segment) -> None:
+        cut.packed.add(store.pack_one(folder.read_checked, segment)[0])
+
+    def unpacked() -> list[Segment]:
+        done, manifest = cut.packed & store.segments.hashes(), folder.manifest
+        return [each for each in manifest.layout.segments if manifest.hash_of(each) not in done]
+
+    left = None
+    while left != (left := unpacked()):  # Making room may remove what was packed before a pause.
+        if not make_room_for_anchor(replica, layout, left):
+            return False
+    can_wait = policy.may_overtake(record.dense_bytes, record.patch_bytes)
+    can_wait = can_wait and store.route_to(replica.position) is not None
+    may_pause()
     try:
-        store.pack(folder.manifest.layout, folder.read_checked, on_progress)
+        for_each(left, pack, report)
     except OSError:  # A quota does not show as a lack of free space, so make room for the next try.
         all_of_it, *less = replica.choices()
         _collect(replica, next((kept for kept in reversed(less) if kept.anchors), all_of_it))
         raise
-    store.add_anchor(record.version, folder.manifest, record.manifest.chunk_size)
+    store.add_anchor(record.version, folder.manifest, record.manifest.chunk_size, may_pause)
+    return True
+
+
+def _drop_manifests_before(store: Store, first: int) -> None:
+    store.manifests.keep(lambda version: version >= first)  # Each would pin its segments.
 
 
 def _collect(replica: Replica, kept: Kept) -> None:

@@ -60,6 +60,11 @@ def headroom(dense_bytes: int, patch_bytes: int) -> int:
     return round(max(0.03 * dense_bytes, min(7 * patch_bytes, 0.2 * dense_bytes)))
 
 
+def may_overtake(dense_bytes: int, patch_bytes: int) -> bool:
+    """Whether steps may go ahead of an anchor. Larger patches would take its room."""
+    return 2 * patch_bytes <= headroom(dense_bytes, patch_bytes)
+
+
 def choices(version: int, whole: Set[int], base: Set[int], claims: Sequence[Claim]) -> list[Kept]:
     """What to keep beside the copy of a version: all that is of use, then less and less.
 
