@@ -8,4 +8,4 @@ COPY pulsenet /src/pulsenet
 COPY daemon /src/daemon
 COPY cli /src/cli
 RUN uv pip install --system --no-cache --no-deps /src \
-    && uv pip install --system --no-cache blake3 msgpack msgspec numpy PyNaCl
+    && uv pip install --system --no-cache blake3 msgpack msgspec numpy PyNaCl xxhash

@@ -40,6 +40,7 @@ class Worker:
     _pulsenet_patcher: Patcher | None = None
     _pulsenet_staging: Future[_Answer] | None = None
     _pulsenet_patched = "", ""
+    _pulsenet_staged_on = ""  # The folder that the engine had loaded last by then.
 
     @_answering
     def pulsenet_describe(self: Any) -> _Answer:
@@ -52,6 +53,8 @@ class Worker:
     def pulsenet_weights(self: Any) -> _Answer:
         """Say which folder the engine loaded last, and the hash that it was patched to since."""
         loaded, (before, state) = self.vllm_config.model_config.model, self._pulsenet_patched
+        if loaded != self._pulsenet_staged_on:  # It went in whole, so free the device's memory.
+            self._pulsenet_staging = None
         return {"weights": f"{loaded} {state if loaded == before else ''}"}
 
     @_answering
@@ -59,6 +62,7 @@ class Worker:
         self: Any, changes: str, digest: str, folder: str, base: str, target: str
     ) -> _Answer:
         self._pulsenet_staging = None
+        self._pulsenet_staged_on = self.vllm_config.model_config.model
         _check_plain(self.vllm_config)
         _refresher(self)  # If this vLLM lacks it, now is the time to find out.
         model = self.get_model()

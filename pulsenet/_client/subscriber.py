@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-    from pulsenet._torch.writer import Writer
+    from pulsenet._torch.destination import Memory
 
 _HALF_UPDATED = "The tensors are half updated: sync again."
 
@@ -20,7 +20,7 @@ _HALF_UPDATED = "The tensors are half updated: sync again."
 class Subscriber(Handle):
     """Takes weights from the node that `pulsenet join` runs in `data_dir`."""
 
-    _writer: "Writer | None" = None
+    _memory: "Memory | None" = None
 
     def sync(
         self, weights: "Module | Mapping[str, Tensor]", *, timeout: float | None = None
@@ -29,14 +29,19 @@ class Subscriber(Handle):
 
         It waits only while the node has no version. Do not run the model meanwhile.
         """
-        from pulsenet._torch.destination import Destination
-        from pulsenet._torch.writer import Writer
+        from pulsenet._torch.destination import Destination, Memory
 
-        writer = self._writer = self._writer or Writer()
-        destination = Destination(weights, writer)
+        memory = self._memory = self._memory or Memory()
+        destination = Destination(weights, memory)
+
+        def load(held: versions.Held) -> None:
+            destination.load(held.folder, held.deltas, held.fingerprints)
+
         try:
             with files.explained():
-                read = versions.read_version(self._client, None, timeout, True, destination.load)
+                read = versions.read_version(
+                    self._client, None, timeout, True, load, destination.taker
+                )
         except BaseException as error:
             if destination.is_touched and isinstance(error, PulsenetError):
                 error.args = (f"{error} {_HALF_UPDATED}",)
@@ -50,5 +55,5 @@ class Subscriber(Handle):
         return waits.wait(self._client, version, timeout)
 
     def close(self) -> None:
-        """Forget the values that were given to tensors on a device. The node keeps running."""
-        self._writer = None
+        """Free what is kept between syncs. The node keeps running."""
+        self._memory = None

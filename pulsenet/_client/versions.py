@@ -1,7 +1,9 @@
 """Read a version's folder under a lease, checking every byte."""
 
+import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +25,8 @@ class Held(NamedTuple):
     record: Record
     folder: Folder
     lease: int  # The folder stays as it is until this goes to `lease.release`.
+    deltas: list[tuple[int, bytes]]  # For a taker: each file's descriptor, and its extents.
+    fingerprints: dict[str, bytes]
 
 
 def hold(
@@ -31,18 +35,20 @@ def hold(
     deadline: Deadline,
     patient: bool,
     damaged: str | None = None,
+    taker: control.Taker | None = None,
 ) -> Held:
     """Lease a version's folder. Unless `patient`, wait only while the version is on its way."""
     version = None if version is None else check_version(version)
 
     def ask(connection: socket.socket) -> Held | str:
-        request = control.Locate(version, deadline.left, patient, damaged)
+        request = control.Locate(version, deadline.left, patient, damaged, taker)
         located = client.ask(connection, request, control.Located, deadline.silence)
         folder = Folder(Path(located.path), decode_manifest(located.manifest))
         descriptor = forks.withhold(lambda: lease.hold(folder.path))
         if descriptor is None:
             return located.path
-        return Held(located.record, folder, descriptor)
+        deltas = [opened for each in located.deltas if (opened := _open(each))]
+        return Held(located.record, folder, descriptor, deltas, located.fingerprints)
 
     for _ in range(_TRIES):
         startup = STARTUP_SECONDS if patient else BRIEF_STARTUP_SECONDS
@@ -55,29 +61,40 @@ def hold(
     )
 
 
+def _open(index: control.DeltaIndex) -> tuple[int, bytes] | None:
+    with suppress(OSError):  # What it would have changed is then found wrong, and loaded.
+        flags = os.O_RDONLY | os.O_NONBLOCK  # In case a pipe has taken its place.
+        return forks.withhold(lambda: os.open(index.path, flags)), index.extents
+    return None
+
+
 def read_version(
     client: Client,
     version: int | None,
     timeout: float | None,
     patient: bool,
-    read: Callable[[Folder], None],
+    read: Callable[[Held], None],
+    taker: control.Taker | None = None,
 ) -> Record:
-    """Call `read` on a version's folder. After a `BadDataError`, have it repaired and try again."""
+    """Call `read` on a held version. After a `BadDataError`, have it repaired and try again."""
     deadline, damaged = Deadline(timeout), None
     for _ in range(_TRIES):
-        held = hold(client, version, deadline, patient, damaged)
+        held = hold(client, version, deadline, patient, damaged, taker)
         try:
-            read(held.folder)
+            read(held)
             return held.record
         except BadDataError:
             damaged = str(held.folder.path)
         finally:
             lease.release(held.lease)
+            for descriptor, _ in held.deltas:
+                forks.close(descriptor)
     raise PulsenetError(f"{damaged} is damaged again after each repair. Check the disk and memory.")
 
 
 def export(client: Client, path: Path, version: int | None, timeout: float | None) -> Record:
-    def write(folder: Folder) -> None:
+    def write(held: Held) -> None:
+        folder = held.folder
         if path.resolve().parent.is_relative_to(folder.path):
             raise UsageError(f"{path} is inside the node's own copy. Name a place outside it.")
         output.write_checkpoint(

@@ -6,9 +6,12 @@ releases the GIL while it works. Threads, hashes and framing belong to the calle
 
 from functools import cache
 from importlib import import_module
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
-__all__ = ["decode", "encode", "pack", "stands_alone", "warm"]
+if TYPE_CHECKING:
+    from pulsenet._codec.jit import Array
+
+__all__ = ["decode", "encode", "multilinear_fingerprint", "pack", "stands_alone", "trace", "warm"]
 
 
 def pack(data: memoryview, dtype: str | None) -> bytes:
@@ -36,6 +39,16 @@ def decode(payload: bytes | memoryview, segment: memoryview) -> None:
     _payloads().decode(memoryview(payload), segment)
 
 
+def trace(payload: bytes, segment: memoryview, width: int) -> "tuple[Array, Array, Array]":
+    """As `decode`, and return the changed words' rising indices, old bits and new bits."""
+    return _payloads().trace(memoryview(payload), segment, width)
+
+
+def multilinear_fingerprint(segment: memoryview) -> int:
+    """The fingerprint of kind `DEVICE`. Few nodes need its kernel, so `warm` leaves that out."""
+    return int(import_module("pulsenet._codec.multilinear").fingerprint(segment))
+
+
 def stands_alone(payload: bytes) -> bool:
     """Whether a payload decodes to the same bytes whatever the segment held, as `pack`'s do."""
     return _payloads().stands_alone(payload)
@@ -50,6 +63,9 @@ class _Payloads(Protocol):
     def pack(self, data: memoryview, dtype: str | None) -> bytes: ...
     def encode(self, old: memoryview, new: memoryview, dtype: str | None) -> tuple[bytes, int]: ...
     def decode(self, payload: memoryview, segment: memoryview) -> None: ...
+    def trace(
+        self, payload: memoryview, segment: memoryview, width: int
+    ) -> "tuple[Array, Array, Array]": ...
     def stands_alone(self, payload: bytes) -> bool: ...
 
 

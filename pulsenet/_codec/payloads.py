@@ -86,6 +86,22 @@ def decode(payload: memoryview, segment: memoryview) -> None:
         _words(segment, 1)[:] = body
 
 
+def trace(payload: memoryview, segment: memoryview, width: int) -> tuple[Array, Array, Array]:
+    words, word_format = _words(segment, width), _WORD_FORMATS.get(payload[0]) if payload else None
+    if not word_format or word_format.width != width:  # The other codecs name no positions.
+        before = words.copy()
+        decode(payload, segment)
+        indices = np.flatnonzero(before != words)
+        return indices.astype("<u4"), before[indices], words[indices]
+    logs: list[Array] = []
+    sparse.decode(np.frombuffer(payload, np.uint8)[1:], words, word_format, logs)
+    log = np.concatenate(logs) if logs[1:] else logs[0]
+    log.sort()
+    indices = log.view(np.int64) >> 32
+    new = words[indices]
+    return indices.astype("<u4"), new - log.astype(words.dtype), new
+
+
 def stands_alone(payload: bytes) -> bool:
     return bool(payload) and payload[0] in (_RAW, *_PLANES.values())
 

@@ -92,14 +92,19 @@ def encode(old: Array, new: Array, word_format: WordFormat) -> tuple[list[bytes]
     return pieces, total
 
 
-def decode(body: Array, words: Array, word_format: WordFormat) -> None:
+def decode(
+    body: Array, words: Array, word_format: WordFormat, logs: list[Array] | None = None
+) -> None:
+    """Apply a body. `logs` gets each part's changes, as `index << 32 | step` and in no order."""
     if body.size < 2:
         raise BadDataError("A sparse payload is cut short.")
     rule = word_format.shift, word_format.mask, int(body[0])
     used, start = 1, 0
     while used < body.size:
         used = _read_part(body, used, _scratch.changes, _scratch.indices)
-        start = _apply(words, start, rule, _scratch.changes, _scratch.tile)
+        start = _apply(words, start, rule, _scratch.changes, _scratch.tile, _scratch.stream)
+        if logs is not None:
+            logs.append(_scratch.stream[: sum(_scratch.changes[0].tolist())].copy())
 
 
 @inline
@@ -201,13 +206,15 @@ def _find(
     return start, found
 
 
-@kernel(*[(writes(width), INT, _RULE, _CHANGES, _TILES) for width in _WIDTHS])
-def _apply(words: Array, start: int, rule: _Rule, changes: _Changes, tile: _Tile) -> int:
-    """Make one part's changes, and return where the next part starts."""
+@kernel(*[(writes(width), INT, _RULE, _CHANGES, _TILES, writes(8)) for width in _WIDTHS])
+def _apply(
+    words: Array, start: int, rule: _Rule, changes: _Changes, tile: _Tile, log: Array
+) -> int:
+    """Make and log one part's changes, and return where the next part starts."""
     counts, gaps, steps = changes
     masks, seen, rows, lists = tile
     next_rank, done, cells, ranks, due_steps = rows[0], rows[1], lists[0], lists[1], lists[2]
-    left, end = 0, start
+    left, logged, end = 0, 0, start
     for c in range(CLASSES):
         next_rank[c] = done[c] = 0
         left += i64(counts[c])
@@ -239,8 +246,9 @@ def _apply(words: Array, start: int, rule: _Rule, changes: _Changes, tile: _Tile
             if i >= words.size:
                 raise BadDataError("A sparse payload has a change past the end of its base.")
             words[u64(i)] += due_steps[k]
+            log[u64(logged + k)] = i << 32 | i64(due_steps[k])
             end = max(end, (i | BLOCK - 1) + 1)
-        left -= due
+        left, logged = left - due, logged + due
         start += BLOCK * blocks
     return end
 

@@ -224,6 +224,14 @@ class Reached(Tagged, frozen=True):
     laggards: bytes = b""  # A digest of who in the fleet lacks the version.
 
 
+class Taker(Message, frozen=True):
+    """A client that keeps tensors on the node's versions, and so has a use for deltas."""
+
+    id: str
+    state: bytes | None  # That it gave its tensors last.
+    fingerprints: tuple[str, ...]  # The kinds that it checks.
+
+
 class Locate(Tagged, frozen=True):
     """Ask for a folder that holds a version, by default the current one."""
 
@@ -231,12 +239,20 @@ class Locate(Tagged, frozen=True):
     timeout: float | None
     patient: bool  # Whether to wait even when the node has nothing on the way.
     damaged: str | None = None  # A folder in which the client found damage.
+    taker: Taker | None = None
+
+
+class DeltaIndex(Message, frozen=True):
+    path: str  # The file stays until the client hangs up, unless the disk is short of room.
+    extents: bytes  # Two 64-bit numbers for each segment: its delta's offset, and its size or 0.
 
 
 class Located(Tagged, frozen=True):
     record: Record
     path: str
     manifest: bytes
+    deltas: tuple[DeltaIndex, ...] = ()  # In order, from the taker's state.
+    fingerprints: dict[str, bytes] = msgspec.field(default_factory=dict)  # 64 bits a segment.
 
 
 class GetLog(Tagged, frozen=True):

@@ -18,6 +18,7 @@ from pulsenet._os import blobfile, files
 from pulsenet._os.pool import OnProgress, for_each, scratch
 from pulsenet._patch import nonfinite
 from pulsenet._patch.checksums import checksum
+from pulsenet._patch.delta import DeltaWriter, trace
 from pulsenet._patch.replay import Read
 
 T = TypeVar("T")
@@ -114,6 +115,7 @@ def write_patch(
     draft: Draft | None = None,
     check_base: Read = lambda *_: None,
     enclosed: Manifest | None = None,
+    deltas: DeltaWriter | None = None,
 ) -> Difference:
     """Write the patch from `base` to `source`, and the new segments to the `draft`.
 
@@ -129,12 +131,20 @@ def write_patch(
         return new_hash
 
     def inspect(change: Change, old: memoryview | None, new: memoryview) -> int:
-        segment, bad = change.segment, 0
+        segment, bad, delta = change.segment, 0, None
         if old or change.payload:
             bad = nonfinite.count_new(segment.dtype, new, old)
             if old:
                 check_base(base.layout.segments[change.base], old)
-            _prove(change.payload, old or scratch(segment.size, slot=1), checksums[segment.number])
+            proof = old or scratch(segment.size, slot=1)
+            if change.payload and deltas and deltas.is_open and segment.tensor:
+                delta = trace(segment, change.payload, proof)
+            elif change.payload:
+                _codec.decode(change.payload, proof)
+            if checksum(proof) != checksums[segment.number]:
+                raise BadDataError("A patch does not give the bytes that it was made from.")
+        if deltas:
+            deltas.add_hashed(segment, new, delta)
         if draft:
             draft.put(segment, old or new, Made(change.hash, bool(change.payload)))
         return bad
@@ -147,6 +157,8 @@ def write_patch(
         patch.write(change.payload)
         changed += change.weights
 
+    if deltas:
+        deltas.start()
     with files.create(path) as patch:
         patch.write(MAGIC)
         layout = source.layout
@@ -155,13 +167,6 @@ def write_patch(
         manifest = Manifest(source.layout, bytes(hashes))
         patch.write(encode_index(base, manifest, *index, enclosed))
     return Difference(manifest, blobfile.seal(path), changed, by_tensor, checksums)
-
-
-def _prove(payload: bytes, old: memoryview, new_sum: int) -> None:
-    if payload:
-        _codec.decode(payload, old)
-    if checksum(old) != new_sum:
-        raise BadDataError("A patch does not give the bytes that it was made from.")
 
 
 def counterparts(old: Layout, new: Layout) -> Callable[[Segment], Segment | None]:

@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from pulsenet import _codec
 from pulsenet._checkpoint.draft import Made
 from pulsenet._errors import BadDataError
+from pulsenet._format.delta import merged
 from pulsenet._format.hashing import digest
 from pulsenet._format.layout import Segment, decode_layout
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import NO_BASE, Patch
+from pulsenet._patch.delta import DeltaWriter, trace
 
 Read = Callable[[Segment, memoryview], object]
 
@@ -37,17 +39,29 @@ class Replay:
     def is_patched(self, segment: Segment) -> bool:
         return bool(self._trace(segment, self._patches)[1])
 
-    def make(self, segment: Segment, buffer: memoryview) -> Made:
+    def make(self, segment: Segment, buffer: memoryview, deltas: DeltaWriter | None = None) -> Made:
         origin, changes = self._trace(segment, self._patches)
         if origin:
             self._read_start(origin, buffer)
-        expected = self.start.hash_of(origin) if origin and not changes else b""
+        expected, delta = self.start.hash_of(origin) if origin else b"", None
+        if deltas and segment.tensor and not (origin and _is_same_place(origin, segment)):
+            deltas.abandon()
         for patch, number in changes:
-            _codec.decode(patch.payload(number), buffer)
+            payload = patch.payload(number)
+            if deltas and deltas.is_open and segment.tensor:
+                # Such a payload gives the right bytes even from damaged ones, but a wrong delta.
+                if _codec.stands_alone(payload) and not digest(buffer).startswith(expected):
+                    deltas.abandon()
+                step = trace(segment, payload, buffer)
+                delta = merged([delta, step]) if delta else step
+            else:
+                _codec.decode(payload, buffer)
             expected = patch.check(number)
         found = digest(buffer)
         if not expected or not found.startswith(expected):
             raise BadDataError(f"A segment of {segment.file} does not match its hash.")
+        if deltas:
+            deltas.add_hashed(segment, buffer, delta)
         return Made(found, bool(changes))
 
     def _trace(
@@ -65,3 +79,8 @@ class Replay:
         if not 0 <= number < len(origins) or origins[number].size != segment.size:
             raise BadDataError("A patch names a segment that its base does not have.")
         return origins[number], changes[::-1]
+
+
+def _is_same_place(old: Segment, new: Segment) -> bool:
+    names = {each.tensor and each.tensor.name for each in (old, new)}
+    return len(names) == 1 and old.part == new.part

@@ -24,7 +24,7 @@ class Copies:
     def __init__(self, folder: Path) -> None:
         self.folder, self.link = folder, Link(folder)
         self._may_reuse = open_files.sees_all_readers(folder)
-        for unfinished in self.drafts():
+        for unfinished in folder.glob(".pulsenet-*"):
             _remove(unfinished)
         for copy in self.paths():
             files.shut_out_others(copy)
@@ -82,7 +82,7 @@ class Copies:
         return ()
 
     def drafts(self) -> list[Path]:
-        return list(self.folder.glob(".pulsenet-*"))
+        return [path for path in self.folder.glob(".pulsenet-*") if not path.suffix]
 
     def paths(self) -> list[Path]:
         """The paths of all copies, newest first."""

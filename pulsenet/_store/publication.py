@@ -146,9 +146,14 @@ def _store_patch(
     if collector.make_room(replica, likely + manifest, model).within_limit < manifest:
         collector.require_room(replica, manifest, model)  # Before the copy is made.
     draft = _draft(replica, source.layout, held)
+    deltas = held.enter_context(replica.writing_deltas(source.layout, likely))
     with patches.temporary() as path:
-        made, residual = write_within(offer.budget, before, source, path, draft, on_progress)
+        made, residual = write_within(
+            offer.budget, before, source, path, draft, on_progress, deltas
+        )
         file = BlobFile(patches.add(version, made.patch, path))
+    if deltas:
+        replica.deltas.add(deltas, made.manifest.state)
     collector.require_room(replica, manifest, model)
     Replay(folder.manifest, folder.read, [Patch(file.read_at, file.blob.size)])  # As a peer will.
     counts = made.patch.stored_size, made.changed, made.nonfinite

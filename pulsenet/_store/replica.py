@@ -4,8 +4,8 @@ One caller at a time may change it. Any thread may read its attributes meanwhile
 """
 
 import logging
-from collections.abc import Set
-from contextlib import suppress
+from collections.abc import Iterator, Set
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,12 +18,15 @@ from pulsenet._checkpoint.seed import Seed
 from pulsenet._errors import PulsenetError
 from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, holdings_of
 from pulsenet._format.layout import Layout
+from pulsenet._format.manifest import Manifest
 from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
 from pulsenet._os import files
 from pulsenet._os.pool import OnProgress
+from pulsenet._patch.delta import DeltaWriter, admits_deltas
 from pulsenet._store import home
 from pulsenet._store.copies import Copies, version_of
+from pulsenet._store.deltas import Deltas
 from pulsenet._store.retention import claims, policy
 from pulsenet._store.retention.policy import Extent, Kept
 from pulsenet._store.retention.space import Room, measure
@@ -61,7 +64,7 @@ class Replica:
         self._base = {BASE_VERSION} if keeps_base else set()
         self.in_demand: Set[Part] = set()  # What neighbours are downloading. Set it at any time.
         self.store = Store(data_dir / "store", channel)
-        self.copies = Copies(weights_dir)
+        self.copies, self.deltas = Copies(weights_dir), Deltas(weights_dir)
         linked = min(self.copies.linked_version, self.store.chain.highest)
         position = home.read_position(data_dir)
         self.position = position.version or self._position_shown()
@@ -141,6 +144,27 @@ class Replica:
     def room(self, model: Extent) -> Room:
         in_use = self.copy.folder.path if self.copy else None
         return measure(self.store, self.copies, in_use, model, self._max_disk)
+
+    def room_for_deltas(self, layout: Layout) -> int:
+        """The bytes that are left once the next copy and its manifest are in, as whole blocks."""
+        room = self.room(Extent.of(layout))
+        manifest = Manifest.size_of(layout) + (len(layout.files) + 2) * self.store.block_bytes
+        return min(room.within_limit, room.beside_copies) - manifest
+
+    @contextmanager
+    def writing_deltas(self, layout: Layout, reserved: int = 0) -> Iterator[DeltaWriter | None]:
+        """A writer for the pass from the current version to the next, if they have a taker.
+
+        `reserved` is for a patch that is written meanwhile.
+        """
+        base = self.current
+        is_wanted = base and self.deltas.note_pass(base.record.state)
+        if not (base and is_wanted and admits_deltas(base.folder.manifest.layout, layout)):
+            yield None
+            return
+        room = self.room_for_deltas(layout) - reserved
+        with self.deltas.writing(base.record.state, layout, room, True) as writer:
+            yield writer
 
     def choices(self, is_cutting: bool = False) -> list[Kept]:
         """What the store may keep: all that is of use, then less and less."""

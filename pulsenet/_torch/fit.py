@@ -11,7 +11,7 @@ from pulsenet._errors import UsageError
 from pulsenet._format import safetensors
 from pulsenet._format.manifest import Manifest
 from pulsenet._torch.conversions import Cut, Saved
-from pulsenet._torch.names import DTYPES, Tensors, bare_names, ties_of
+from pulsenet._torch.names import DTYPES, bare_names
 from pulsenet._wording import listed
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -62,9 +62,22 @@ class Fit:
     finish: Callable[[], object] = field(default=lambda: None)
 
 
-def match(fit: Fit, tensors: Tensors, manifest: Manifest) -> dict[str, list[str]]:
-    """For each tensor of the version, the wanted names that take its values."""
-    offered, ties = fit.offered.tensors, ties_of(tensors)
+class Match(NamedTuple):
+    takers: dict[str, list[str]]  # For each tensor of the version, the wanted names that take it.
+    tied: list[set[str]]  # Tensors of the version that go to one place.
+
+    def check_ties(self, manifest: Manifest, files: frozenset[str]) -> None:
+        for names in self.tied:
+            if not manifest.are_alike(names, files):
+                raise UsageError(
+                    f"{_some(names)} differ in the version and are tied here, so no tensor was "
+                    "changed. Give a model in which they are not tied."
+                )
+
+
+def match(fit: Fit, ties: dict[str, str]) -> Match:
+    """Pair the tensors. It goes by no value, so it holds for all versions of one layout."""
+    offered, tied = fit.offered.tensors, []
     groups: dict[object, list[str]] = defaultdict(list)
     for name, (_, _, origin) in fit.wanted.items():
         if isinstance(origin, Cut):
@@ -77,7 +90,7 @@ def match(fit: Fit, tensors: Tensors, manifest: Manifest) -> dict[str, list[str]
         if found := [name for name in names if name in offered]:
             givers = {offered[name].name for name in found}
             _check_fits(offered[found[0]], fit.wanted[found[0]], found[0] in fit.may_narrow)
-            _check_alike(manifest, fit.offered.files, givers)
+            tied += [givers] if len(givers) > 1 else []
             takers[offered[found[0]].name].append(found[0])
             unused -= givers
         else:
@@ -89,7 +102,7 @@ def match(fit: Fit, tensors: Tensors, manifest: Manifest) -> dict[str, list[str]
             f"{_some(unfilled)}. Only in the version: {_some(unused)}. "
             + (_LORA_ADVICE if is_lora else "Give the same model.")
         )
-    return takers
+    return Match(takers, tied)
 
 
 def _check_fits(saved: safetensors.Tensor, wanted: Saved, may_narrow: bool) -> None:
@@ -105,14 +118,6 @@ def _check_fits(saved: safetensors.Tensor, wanted: Saved, may_narrow: bool) -> N
             f"{saved.name!r} is {dtype or saved.dtype} {list(saved.shape)} in the version and "
             f"{wanted.dtype} {list(wanted.shape)} here, so no tensor was changed. "
             f"Give {advice}."
-        )
-
-
-def _check_alike(manifest: Manifest, files: frozenset[str], names: set[str]) -> None:
-    if len(names) > 1 and not manifest.are_alike(names, files):
-        raise UsageError(
-            f"{_some(names)} differ in the version and are tied here, so no tensor was changed. "
-            "Give a model in which they are not tied."
         )
 
 

@@ -5,17 +5,11 @@ from collections.abc import Iterator
 import torch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_INDEX_BYTES = 4  # Indices cross to or from a device as int32.
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as integers. Floats hide a flip from 0.0 to -0.0, and call every NaN changed."""
     return tensor.view(_INTEGERS[tensor.element_size()])
-
-
-def is_sparse(changes: int, values: torch.Tensor) -> bool:
-    """Whether that many of the values, with their indices, weigh less than all of them."""
-    return changes * (_INDEX_BYTES + values.element_size()) < values.nbytes
 
 
 def stretch(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
@@ -34,12 +28,3 @@ def stretch(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tenso
             length = (stop - start) // row * row
             yield tensor[first : first + length // row]
         start += length
-
-
-def put(tensor: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
-    """Write values at flat indices. torch refuses `put_` under deterministic algorithms."""
-    inner: list[torch.Tensor] = []
-    for length in reversed(tensor.shape[1:]):
-        inner.insert(0, indices % length)
-        indices = indices // length
-    tensor.index_put_((indices, *inner), values)

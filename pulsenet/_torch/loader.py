@@ -26,7 +26,7 @@ from pulsenet._format.safetensors import Tensor
 from pulsenet._torch import settings
 from pulsenet._torch.conversions import Cut, Saved, saved_form
 from pulsenet._torch.fit import Fit, Offered, match
-from pulsenet._torch.names import DTYPE_NAMES, Tensors
+from pulsenet._torch.names import DTYPE_NAMES, Tensors, ties_of
 from pulsenet._torch.precision import declared_fp32
 
 _Key = tuple[str, str | None]  # A tensor in memory, and the pattern of the converter that makes it.
@@ -40,7 +40,8 @@ def fit(model: Any, tensors: Tensors, folder: Folder) -> Fit:
     grounds = folder.manifest.layout, folder.text(CONFIG), kinds
     if model not in _fits or _fits[model][0] != grounds:
         found = _fit(model, tensors, folder)
-        match(found, tensors, folder.manifest)  # A tensor that does not fit is the plainer cause.
+        # A tensor that does not fit is the plainer cause.
+        match(found, ties_of(tensors)).check_ties(folder.manifest, found.offered.files)
         settings.check_config(model, folder)
         _fits[model] = grounds, found
     return replace(_fits[model][1], finish=partial(settings.follow_stops, model, folder))

@@ -2,28 +2,53 @@
 
 import mmap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from blake3 import blake3
 
 from pulsenet._checkpoint.source import Source, open_all
 from pulsenet._errors import PulsenetError
 from pulsenet._format.delta import Delta, decode_deltas
-from pulsenet._format.hashing import digest
 from pulsenet._format.safetensors import SUFFIX
 from pulsenet._os import files
+from pulsenet._os.pool import for_each, unwatched
 from pulsenet._torch.flat import bits
 from pulsenet._torch.names import DTYPES
 from pulsenet._torch.placement import Loader, Placement, address, addresses, place
+from pulsenet._torch.scatter import cast, put, upload
+
+
+class _Storage(NamedTuple):
+    """A block of the model's memory, and what it takes of the checkpoint's tensors of one dtype."""
+
+    flat: torch.Tensor
+    address: int
+    dtype: torch.dtype
+    placements: list[tuple[str, Placement]]
+
+
+class _Share(NamedTuple):
+    storage: _Storage
+    deltas: list[tuple[Placement, Delta]]
+    size: int
 
 
 class _Write(NamedTuple):
+    """All three are on one device."""
+
     storage: torch.Tensor  # All of it, flat, as integers.
     indices: torch.Tensor
     values: torch.Tensor
+
+
+class _Checked(NamedTuple):
+    write: _Write
+    differs: torch.Tensor  # Whether the storage lacks one of the old values.
+    name: str  # Of a tensor in it.
 
 
 class Staged(NamedTuple):
@@ -37,68 +62,90 @@ class Patcher:
 
     def __init__(self, model: torch.nn.Module, load: Loader) -> None:
         self._model, self._load = model, load
-        self._placements: dict[str, list[Placement]] = {}
-        self._dtypes: dict[str, torch.dtype] = {}
+        self._storages: list[_Storage] = []
+        self._taken: set[str] = set()  # The tensors that have a place on this rank.
         self._state: str | None = None  # The hash of the version that the model is known to hold.
 
     @torch.inference_mode()
     def stage(self, changes: Path, checksum: str, folder: Path, base: str, target: str) -> Staged:
         """Return the checked writes. `folder` holds `base`, and is read only if that is new."""
         data = _mapped(changes)
-        if digest(data).hex() != checksum:
+        if blake3(data, max_threads=blake3.AUTO).hexdigest() != checksum:
             raise PulsenetError(f"{changes} is damaged.")
         known, self._state = self._state, None
-        placed = {address(each.view) for group in self._placements.values() for each in group}
-        if known != base or not placed <= addresses(self._model):
-            self._placements = {}  # It may be all that keeps replaced weights alive.
+        if known != base or not {each.address for each in self._storages} <= addresses(self._model):
+            self._storages = []  # They may be all that keeps replaced weights alive.
             self._learn(folder)
-        writes, changed = defaultdict(list), set()
-        for each in decode_deltas(data):
-            changed.add(each.tensor)
-            for write in self._writes(each):
-                writes[address(write.storage), write.storage.dtype].append(write)
+        by_tensor, shares = defaultdict(list), []
+        for delta in decode_deltas(data):
+            by_tensor[delta.tensor].append(delta)
+        for storage in self._storages:
+            placed = storage.placements
+            if own := [(at, each) for name, at in placed for each in by_tensor.get(name, ())]:
+                shares.append(_Share(storage, own, sum(each.indices.nbytes for _, each in own)))
+        checked: list[_Checked | None] = []
+        for_each(shares, _stage, unwatched, checked.append)
+        writes = _unless_changed([each for each in checked if each])
         self._state = base
-        untaken = sorted(changed - self._placements.keys())
-        return Staged([_joined(group) for group in writes.values()], target, untaken)
+        return Staged(writes, target, sorted(by_tensor.keys() - self._taken))
 
     @torch.inference_mode()
     def apply(self, staged: Staged) -> None:
         self._state = None
-        for storage, indices, values in staged.writes:
-            storage.index_copy_(0, indices.to(storage.device), values.to(storage.device))
+        for write in staged.writes:
+            put(*write)
         for device in {write.storage.device for write in staged.writes if write.storage.is_cuda}:
             torch.cuda.synchronize(device)
         self._state = staged.target
 
     def _learn(self, folder: Path) -> None:
-        checkpoint = dict(_tensors(folder))
-        self._dtypes = {name: tensor.dtype for name, tensor in checkpoint.items()}
-        self._placements = place(self._model, self._load, checkpoint)
-
-    def _writes(self, changes: Delta) -> Iterator[_Write]:
-        indices = changes.indices.astype(np.int64) + changes.start
-        for placement in self._placements.get(changes.tensor, ()):  # Or it is another rank's.
-            inside, found = placement.locate(indices)
-            view, dtype = placement.view, self._dtypes[changes.tensor]
-            old, new = (
-                bits(torch.from_numpy(values[inside]).view(dtype).to(view.dtype))
-                for values in (changes.old, changes.new)
-            )
-            write = _Write(_storage(view), torch.from_numpy(found), new)
-            if not torch.equal(write.storage[write.indices.to(view.device)].cpu(), old):
-                raise PulsenetError(f"Something else has changed the engine's {changes.tensor}.")
-            if len(found):
-                yield write
+        checkpoint, storages = dict(_tensors(folder)), dict[Hashable, _Storage]()
+        placements = place(self._model, self._load, checkpoint)
+        for name, group in placements.items():
+            for placement in group:
+                view, dtype = placement.view, checkpoint[name].dtype
+                if (key := (address(view), view.dtype, dtype)) not in storages:
+                    storages[key] = _Storage(_flat(view), address(view), dtype, [])
+                storages[key].placements.append((name, placement))
+        self._storages, self._taken = [*storages.values()], set(placements)
 
 
-def _joined(writes: list[_Write]) -> _Write:
-    indices, values = [write.indices for write in writes], [write.values for write in writes]
-    return _Write(writes[0].storage, torch.cat(indices), torch.cat(values))
+@torch.inference_mode()
+def _stage(share: _Share) -> _Checked | None:
+    """Move a storage's changes to its device, and there compare it with their old values."""
+    flat, _, dtype, _ = share.storage
+    kind = np.dtype(np.int32 if len(flat) < 2**31 else np.int64)
+    found, olds, news = [], [], []
+    for placement, delta in share.deltas:
+        inside, located = placement.locate(delta.start, delta.indices, kind)
+        if len(located):  # Or they are another rank's.
+            found.append(located)
+            olds.append(delta.old[inside])
+            news.append(delta.new[inside])
+    if not found:
+        return None
+    indices, new = upload(flat, found, news)
+    old = cast(upload(flat, olds)[0], dtype, flat)
+    differs = (bits(flat).index_select(0, indices) != old).any()
+    name = share.deltas[0][1].tensor
+    return _Checked(_Write(bits(flat), indices, cast(new, dtype, flat)), differs, name)
 
 
-def _storage(view: torch.Tensor) -> torch.Tensor:
+def _unless_changed(checked: list[_Checked]) -> list[_Write]:
+    """The writes, if the model holds all of their old values. It waits for each device once."""
+    for device in {each.differs.device for each in checked}:
+        own = [each for each in checked if each.differs.device == device]
+        for each, differs in zip(own, torch.stack([c.differs for c in own]).cpu(), strict=True):
+            if differs:
+                raise PulsenetError(
+                    f"Something else has changed the engine's weights, near {each.name}."
+                )
+    return [each.write for each in checked]
+
+
+def _flat(view: torch.Tensor) -> torch.Tensor:
     length = view.untyped_storage().nbytes() // view.element_size()
-    return bits(view.as_strided((length,), (1,), 0))
+    return view.as_strided((length,), (1,), 0)
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:

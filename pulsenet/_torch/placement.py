@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves
 from pulsenet._errors import PulsenetError
 from pulsenet._torch.flat import bits
 
-Indices = NDArray[np.int64]
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 
 _aten = torch.ops.aten
@@ -33,16 +32,24 @@ class Placement(NamedTuple):
     strides: tuple[int, ...]
     view: torch.Tensor  # Of the model's memory, in the box's shape.
 
-    def locate(self, indices: Indices) -> tuple[NDArray[np.bool_], Indices]:
-        """Return which of these weights are in the box, and their indices in the storage."""
-        rest, found = indices - self.offset, np.full_like(indices, self.view.storage_offset())
+    def locate(
+        self, start: int, indices: NDArray[np.uint32], kind: np.dtype[Any]
+    ) -> tuple[slice | NDArray[np.bool_], NDArray[Any]]:
+        """Return which of a delta's weights are in the box, and their indices in the storage."""
+        axes, first, at = self._axes(), self.offset - start, int(self.view.storage_offset())
+        if len(axes) == 1 and axes[0][::2] == (1, 1):  # It is one run on both sides, as most are.
+            ends = (min(max(end, 0), 2**32 - 1) for end in (first, first + axes[0][1]))
+            run = slice(*indices.searchsorted(np.fromiter(ends, np.uint32)))
+            own = indices[run].astype(kind)
+            return run, np.add(own, at - first, out=own) if len(own) else own
+        rest, found = indices.astype(np.int64) - first, np.full(len(indices), at, np.int64)
         inside = rest >= 0
-        for stride, size, step in self._axes():
+        for stride, size, step in axes:
             index, rest = np.divmod(rest, stride) if stride > 1 else (rest, rest * 0)
             inside &= index < size
             found += index * step
         inside &= rest == 0
-        return inside, found[inside]
+        return inside, found[inside].astype(kind)
 
     def _axes(self) -> list[tuple[int, int, int]]:
         """Return the axes from the outermost, joined where both sides run on without a gap."""

@@ -1,117 +1,165 @@
-"""Give tensors new values, by writing only the weights that differ.
+"""Give tensors a version's values: apply its deltas, check all, and load what is still wrong.
 
-The differences are found on the host. For tensors on a device, it remembers the values that it
-gave them last. It believes that they still hold those only if a hash made on the device says so,
-and otherwise moves all.
+Nothing here believes a delta, or what the tensors held before. A segment counts as right only if it
+has the fingerprint of bytes that were hashed against the signed state, or has just been given them.
 """
 
-import os
-from collections.abc import Callable
+import threading
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pulsenet._torch.flat import bits, is_sparse, put
+from pulsenet._checkpoint.folder import Folder
+from pulsenet._errors import BadDataError
+from pulsenet._format import fingerprint
+from pulsenet._format.delta import decode_delta
+from pulsenet._os import files
+from pulsenet._os.pool import for_each, scratch, unwatched
+from pulsenet._torch.batches import Batch, batches
+from pulsenet._torch.fingerprints import Fingerprinter, Pieces, Prints, Taken, fetched, kind_of
+from pulsenet._torch.flat import bits, stretch
+from pulsenet._torch.scatter import beside, cast, put, upload
 
-_WORDS = 1 << 20  # Of 32 bits, hashed at a time.
-
-Pieces = list[torch.Tensor]  # Of one device and dtype. Flattened and joined, they take the values.
-Touch = Callable[[], None]  # Called before anything is written.
+Targets = Sequence[torch.Tensor]
+OpenDeltas = tuple[int, bytes]  # A file's descriptor, and its extents as in `DeltaIndex`.
 
 
-class _Given(NamedTuple):
-    values: torch.Tensor
-    kind: object
-    hash: list[int]  # Of the pieces, once they had the values.
+class _Changes(NamedTuple):
+    """What one file changes in a batch. The indices are counted from the start of each run."""
+
+    counts: list[int]  # For each run.
+    indices: list[NDArray[np.uint32]]
+    values: list[NDArray[Any]]
 
 
 class Writer:
-    """Writes values into tensors. Several threads may use it at once, each with its own `slot`."""
+    """The writer of one version. It adds the fingerprints of what it loads to `known`."""
 
-    def __init__(self) -> None:
-        self._given: dict[int, _Given] = {}
-        self._keys: dict[torch.device, torch.Tensor] = {}
+    def __init__(
+        self,
+        folder: Folder,
+        deltas: Sequence[OpenDeltas],
+        known: Mapping[str, Prints],
+        fingerprinter: Fingerprinter,
+        touch: Callable[[], None],
+    ) -> None:
+        self._folder, self._fingerprinter, self._touch = folder, fingerprinter, touch
+        self._deltas = [(descriptor, array("Q", extents)) for descriptor, extents in deltas]
+        self._checkable = {kind for kind, prints in known.items() if any(prints)}
+        count = folder.manifest.layout.segment_count
+        self.known = {kind: known.get(kind) or [None] * count for kind in fingerprint.KINDS}
+        self._device = threading.Lock()  # One batch at a time bounds the memory there.
 
-    def write(self, pieces: Pieces, new: torch.Tensor, slot: int, touch: Touch) -> None:
-        """Give the pieces the flat host tensor `new`. The same pieces must keep one `slot`."""
-        if pieces[0].is_cpu:
-            write_afresh(pieces, new, touch)
-            return
-        kind, last = (pieces[0].device, pieces[0].dtype, new.dtype, len(new)), None
-        if (known := self._given.pop(slot, None)) and known.kind == kind:
-            last = known.values if known.hash == self._hash(pieces) else None
-        if last is not None and is_sparse(len(indices := _differences(last, new)), new):
-            _write_changes(pieces, indices, new, touch)
-        else:
-            _write_all(pieces, new, touch)
-        values = new.clone() if last is None else last.copy_(new)
-        self._given[slot] = _Given(values, kind, self._hash(pieces))
+    def write(self, wide: Sequence[Batch], targets: Targets) -> None:
+        stale = []
+        for batch, found in zip(wide, self._run(self._patch, wide, targets), strict=True):
+            known = self.known[kind_of(targets[batch.runs[0].target])]
+            for entry, value in zip(batch.entries, found, strict=True):
+                if value is None or value != known[entry[0].number]:
+                    stale.append(entry)
+        narrow = batches(stale, targets, wide=False)
+        for batch, found in zip(narrow, self._run(self._load, narrow, targets), strict=True):
+            known = self.known[kind_of(targets[batch.runs[0].target])]
+            for (segment, _), value in zip(batch.entries, found, strict=True):
+                known[segment.number] = value
 
-    def _hash(self, pieces: Pieces) -> list[int]:
-        """A multilinear hash of the pieces: 32-bit words times random keys, summed modulo 2**64.
+    def overwrite(self, pieces: Pieces, values: torch.Tensor) -> None:
+        """Give the pieces flat values from beside them. One on the host that has them is spared."""
+        values = cast(bits(values), values.dtype, pieces[0])
+        shares = values.split_with_sizes([piece.numel() for piece in pieces])
+        for piece, share in zip(map(bits, pieces), shares, strict=True):
+            if not (
+                piece.is_cpu and np.array_equal(piece.numpy(), share.view(piece.shape).numpy())
+            ):
+                self._touch()
+                piece.copy_(share.view(piece.shape))
 
-        Whatever the difference, at most one choice of keys in 2**33 misses it.
-        """
-        joined = _joined(pieces)
-        padding = joined.new_zeros(-joined.nbytes % 4 // joined.element_size())
-        data = torch.cat([joined, padding])  # A copy, and so aligned.
-        if data.device not in self._keys:  # torch's own generator is the trainer's.
-            keys = torch.frombuffer(bytearray(os.urandom(8 * _WORDS)), dtype=torch.int64)
-            self._keys.setdefault(data.device, _beside(data, keys))
-        keys, words = self._keys[data.device], data.view(torch.int32)
-        parts = (words[at : at + _WORDS] for at in range(0, len(words), _WORDS))
-        return torch.stack([(part * keys[: len(part)]).sum() for part in parts]).cpu().tolist()
+    def _run(
+        self, work: Callable[[Batch, Targets], Taken], group: Sequence[Batch], targets: Targets
+    ) -> list[Prints]:
+        """Work on each batch in the pool, whose streams are not the caller's."""
+        devices = {each.device for b in group if (each := targets[b.runs[0].target]).is_cuda}
+        taken: list[Taken] = []
+        for device in devices:
+            torch.cuda.synchronize(device)
+        for_each(group, torch.inference_mode()(lambda b: work(b, targets)), unwatched, taken.append)
+        for device in devices:
+            torch.cuda.synchronize(device)
+        return fetched(taken)
 
+    def _patch(self, batch: Batch, targets: Targets) -> Taken:
+        first = targets[batch.runs[0].target]
+        if kind_of(first) not in self._checkable:
+            return [None] * len(batch.entries)
+        steps = [step for each in self._deltas if (step := _changes(batch, *each))]
+        spans = _spans(batch, targets)
+        with nullcontext() if first.is_cpu else self._device:
+            for step in steps:
+                counts, (indices, values) = step.counts, upload(first, step.indices, step.values)
+                values = cast(values, batch.dtype, first)
+                self._touch()
+                shares = indices.split_with_sizes(counts), values.split_with_sizes(counts)
+                for run, span, count, at, new in zip(
+                    batch.runs, spans, counts, *shares, strict=True
+                ):
+                    if count and len(span) == 1:
+                        put(bits(span[0]), at, new)
+                    elif count:
+                        put(bits(targets[run.target]), at.long() + run.start, new)
+            pieces = [piece for span in spans for piece in span]
+            return self._fingerprinter.take(pieces, batch.dtype, batch.length)
 
-def write_afresh(pieces: Pieces, new: torch.Tensor, touch: Touch) -> None:
-    """Give the pieces `new`, with nothing remembered. On the host, only changes are written."""
-    if not pieces[0].is_cpu:
-        _write_all(pieces, new, touch)
-        return
-    new = new.to(pieces[0].dtype)
-    _write_changes(pieces, _differences(_joined(pieces), new), new, touch)
-
-
-def _joined(pieces: Pieces) -> torch.Tensor:
-    flat = [bits(piece).flatten() for piece in pieces]
-    return torch.cat(flat) if flat[1:] else flat[0]
-
-
-def _differences(old: torch.Tensor, new: torch.Tensor) -> NDArray[Any]:
-    return np.flatnonzero(bits(old).numpy() != bits(new).numpy())  # Several times torch's speed.
-
-
-def _write_changes(pieces: Pieces, indices: NDArray[Any], new: torch.Tensor, touch: Touch) -> None:
-    if not len(indices):
-        return
-    starts = np.cumsum([0, *(piece.numel() for piece in pieces)])
-    counts = np.diff(indices.searchsorted(starts))
-    within = torch.from_numpy(indices - starts[:-1].repeat(counts))
-    if not pieces[0].is_cpu:
-        within = _beside(pieces[0], within.int()).long()
-    values = _as(pieces[0], torch.from_numpy(bits(new).numpy()[indices]).view(new.dtype))
-    touch()
-    shares = (each.split_with_sizes(counts.tolist()) for each in (within, values))
-    for piece, count, own_indices, own_values in zip(pieces, counts, *shares, strict=True):
-        if count:
-            put(bits(piece), own_indices, own_values)
-
-
-def _write_all(pieces: Pieces, new: torch.Tensor, touch: Touch) -> None:
-    shares = _as(pieces[0], new).split_with_sizes([piece.numel() for piece in pieces])
-    touch()
-    for piece, values in zip(pieces, shares, strict=True):
-        bits(piece).copy_(values.view(piece.shape))
-
-
-def _as(piece: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The bits that the piece takes. They are widened only after they have crossed."""
-    return bits(_beside(piece, values).to(piece.dtype))
+    def _load(self, batch: Batch, targets: Targets) -> Taken:
+        buffer, filled = scratch(batch.size), 0
+        for segment, _ in batch.entries:
+            self._folder.read_checked(segment, buffer[filled : filled + segment.size])
+            filled += segment.size
+        pieces = [piece for span in _spans(batch, targets) for piece in span]
+        data = torch.frombuffer(buffer, dtype=torch.uint8)
+        with nullcontext() if pieces[0].is_cpu else self._device:
+            values = beside(pieces[0], data).view(batch.dtype)
+            self.overwrite(pieces, values)
+            rows = values.view(-1, batch.length).unbind() if values.is_cpu else [values]
+            return self._fingerprinter.take([*rows], batch.dtype, batch.length)
 
 
-def _beside(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    if tensor.is_cpu:
-        return values
-    return tensor.new_empty(values.shape, dtype=values.dtype).copy_(values)
+def _spans(batch: Batch, targets: Targets) -> list[Pieces]:
+    """The pieces of each run."""
+    return [
+        [*stretch(targets[target], start, start + len(segments) * batch.length)]
+        for target, start, segments in batch.runs
+    ]
+
+
+def _changes(batch: Batch, descriptor: int, extents: "array[int]") -> _Changes | None:
+    """None if there are none, or they are plainly damaged. The check shows any other damage."""
+    found, length, width = _Changes([], [], []), batch.length, batch.dtype.itemsize
+    for run in batch.runs:
+        count = 0
+        for number, segment in enumerate(run.segments):
+            if not (size := extents[2 * segment.number + 1]):
+                continue
+            try:
+                delta, _ = decode_delta(
+                    files.read_at(descriptor, extents[2 * segment.number], size)
+                )
+            except (BadDataError, OSError):
+                return None
+            indices = delta.indices
+            # An index out of bounds would be the end of a GPU's process.
+            if (
+                not len(indices)
+                or delta.new.itemsize != width
+                or indices[indices.argmax()] >= length
+            ):
+                return None
+            found.indices.append(indices + number * length if number else indices)
+            found.values.append(delta.new)
+            count += len(indices)
+        found.counts.append(count)
+    return found if found.indices else None

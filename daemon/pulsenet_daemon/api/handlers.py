@@ -71,8 +71,7 @@ class Handlers:
                     self.reporter.health, self.mesh.roster, self.data_dir, request, tell
                 )
             case control.Locate():
-                record, folder = await locate(request)
-                return control.Located(record, str(folder.path), folder.manifest.encode())
+                return await self.locator.answer(held, tell, request)
             case control.GetLog(version, limit):
                 history = itertools.islice(self.chain.everything(version), limit)
                 return control.Log(await trio.to_thread.run_sync(list, history))

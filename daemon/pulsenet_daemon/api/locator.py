@@ -8,7 +8,7 @@ import trio
 
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._errors import NotKeptError, PulsenetError
-from pulsenet._format.control import Locate
+from pulsenet._format.control import DeltaIndex, Locate, Located
 from pulsenet._format.holdings import Holdings
 from pulsenet._format.record import Record
 from pulsenet._os import lease
@@ -25,6 +25,19 @@ class Locator:
     replica: Replica
     reconciler: Reconciler
     changes: Changes
+
+    async def answer(self, held: ExitStack, tell: Tell, request: Locate) -> Located:
+        """Locate a version, and for a taker also the deltas that lead there."""
+        record, folder = await self.locate(held, tell, request)
+        found = record, str(folder.path), folder.manifest.encode()
+        if not (taker := request.taker):
+            return Located(*found)
+        deltas, base = self.replica.deltas, taker.state or record.state
+        deltas.want(taker.id, [base, record.state], taker.fingerprints)
+        held.callback(deltas.want, taker.id, [record.state], taker.fingerprints)
+        chain = deltas.between(base, record.state) or ()
+        indexes = tuple(DeltaIndex(str(each.path), each.extents.tobytes()) for each in chain)
+        return Located(*found, indexes, deltas.fingerprints(record.state))
 
     async def locate(self, held: ExitStack, tell: Tell, request: Locate) -> tuple[Record, Folder]:
         def hold(folder: Folder) -> None:

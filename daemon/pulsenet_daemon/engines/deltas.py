@@ -1,43 +1,61 @@
-"""The delta between two versions, written once for all the engines of a host."""
+"""One file with the delta between two versions, for all the engines of a host."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 
 import trio
 
-from pulsenet._checkpoint.folder import Folder
-from pulsenet._os import files
-from pulsenet._patch.delta import write_changes
-from pulsenet_daemon.tasks import Activity
+from pulsenet._patch.delta import DeltaFile, NoDeltaError, write_merged
+from pulsenet._store.replica import Replica
+from pulsenet_daemon.engines.engine import Version
 
 
 @dataclass
 class _Shared:
-    path: Path
     lock: trio.Lock = field(default_factory=trio.Lock)
-    digest: bytes | None = None
+    file: DeltaFile | None = None
     users: int = 0
 
 
 class DeltaFiles:
-    def __init__(self) -> None:
-        self._files: dict[tuple[Path, Path], _Shared] = {}
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._merged: dict[tuple[bytes, bytes], _Shared] = {}
+
+    def want(self, engine: str, *versions: Version | None) -> None:
+        """Have the node keep the deltas that lead on from these versions."""
+        self._replica.deltas.want(engine, [each.record.state for each in versions if each])
 
     @asynccontextmanager
-    async def between(self, old: Folder, new: Folder) -> AsyncIterator[tuple[Path, bytes]]:
-        """Yield the delta's file, which lies beside the two folders, and its hash."""
-        key = old.path, new.path
-        shared = self._files.setdefault(key, _Shared(files.hidden(new.path.parent)))
+    async def between(self, old: Version, new: Version) -> AsyncIterator[DeltaFile]:
+        """Yield the file, which lies beside the two folders. Those of several steps are merged."""
+        key = old.record.state, new.record.state
+        if (chain := self._replica.deltas.between(*key)) is None:
+            raise NoDeltaError(
+                f"The node has no delta from version {old.record.version}. Too many weights have "
+                "changed, the tensors differ, the disk is short of room, or it took another route."
+            )
+        if len(chain) == 1:
+            yield chain[0]
+            return
+        shared = self._merged.setdefault(key, _Shared())
         shared.users += 1
         try:
             async with shared.lock:
-                write = partial(write_changes, old, new, shared.path)
-                shared.digest = shared.digest or await Activity().run("Comparing", write)
-            yield shared.path, shared.digest
+                if not shared.file:
+                    shared.file = await trio.to_thread.run_sync(self._merge, chain, old, new)
+            yield shared.file
         finally:
             shared.users -= 1
-            if not shared.users:
-                self._files.pop(key).path.unlink(missing_ok=True)
+            if not shared.users and (file := self._merged.pop(key).file):
+                file.path.unlink(missing_ok=True)
+
+    def _merge(self, chain: Sequence[DeltaFile], old: Version, new: Version) -> DeltaFile:
+        layout, replica = new.folder.manifest.layout, self._replica
+        room = replica.room_for_deltas(layout)
+        with replica.deltas.writing(old.record.state, layout, room, False) as writer:
+            write_merged(chain, writer)
+            if not (file := writer.finish(new.record.state)):
+                raise NoDeltaError("The disk has no room to merge the deltas of several steps.")
+        return file

@@ -26,9 +26,8 @@ if TYPE_CHECKING:
 class Engines:
     def __init__(self, settings: Settings, replica: Replica, changes: Changes) -> None:
         channel = f"channel {replica.store.chain.channel.hex()[:8]}"
-        self._servers = _servers(
-            settings, f"{settings.name:.30} (process {os.getpid()}) of {channel}"
-        )
+        owner = f"{settings.name:.30} (process {os.getpid()}) of {channel}"
+        self._servers = _servers(settings, owner, DeltaFiles(replica))
         engines: list[Engine] = [*self._servers]
         engines += [Hook(settings.hook, settings.hook_seconds)] if settings.hook else []
         self._switchers = [Switcher(each, replica, changes) for each in engines]
@@ -71,7 +70,7 @@ def examine(
     async def ask() -> str | None:
         bare = Settings(role="inference", name="", data_dir=Path(), weights_dir=Path())
         keys = replace(bare, engines=((kind, url),), engine_key=key, engine_admin_key=admin_key)
-        (server,) = _servers(keys, "pulsenet doctor")
+        (server,) = _servers(keys, "pulsenet doctor", None)
         try:
             await server.has(None)
             await server.meet()
@@ -84,13 +83,13 @@ def examine(
     return trio.run(ask)
 
 
-def _servers(settings: Settings, owner: str) -> "list[HttpEngine]":
+def _servers(settings: Settings, owner: str, delta_files: DeltaFiles | None) -> "list[HttpEngine]":
     if not settings.engines:
         return []  # And so httpx is not loaded.
     from pulsenet_daemon.engines.sglang import Sglang
     from pulsenet_daemon.engines.vllm import Vllm
 
-    delta_files, numbers = DeltaFiles(), count(1)
+    numbers = count(1)
     return [
         Vllm(url, settings, owner, delta_files)
         if kind == "vllm"

@@ -3,6 +3,7 @@
 import logging
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import trio
 
 from pulsenet._checkpoint.absences import Architecture
 from pulsenet._errors import PulsenetError
-from pulsenet._patch.delta import NotSparseError
+from pulsenet._patch.delta import NoDeltaError
 from pulsenet._wording import listed
 from pulsenet_daemon.engines.client import EngineClient, RejectedError
 from pulsenet_daemon.engines.compatibility import HEAD, Build, Head
@@ -92,7 +93,9 @@ class _DeclinedError(RejectedError):
 
 
 class Vllm(HttpEngine):
-    def __init__(self, url: str, settings: Settings, owner: str, delta_files: DeltaFiles) -> None:
+    def __init__(
+        self, url: str, settings: Settings, owner: str, delta_files: DeltaFiles | None
+    ) -> None:
         super().__init__(EngineClient("vllm", url, settings, _IF_ABSENT), settings, owner)
         self._delta_files, self._ranks, self._chances = delta_files, 1, 0
         self._tells_weights = False  # Whether this run of the engine has a plug-in that does.
@@ -132,18 +135,22 @@ class Vllm(HttpEngine):
                 f"The engine {self.name} needs a restart: a load has failed, and its ranks now "
                 "answer out of step. It stays paused. Its log has the cause."
             )
-        if not (previous and self._chances):
+        if not ((files := self._delta_files) and self._chances):
+            return None
+        files.want(self.name, previous, new)
+        if not previous:
             return None
         try:
-            untaken = await self._stage(previous, new)
-        except (NotSparseError, _DeclinedError, OSError) as error:
+            untaken = await self._stage(files, previous, new)
+        except (NoDeltaError, _DeclinedError, OSError) as error:
             self._chances -= isinstance(error, _DeclinedError)
             log.info("Version %d goes to %s whole. %s", new.record.version, self.name, error)
             return None
         self._chances = _MOST_REFUSALS
         # A head that the engine has tied changes with the embedding.
         untaken -= {name for name in untaken if name.endswith(HEAD) and build.head == "copy"}
-        return self._patch if not untaken or await self._can_skip(untaken, new) else None
+        can_patch = not untaken or await self._can_skip(untaken, new)
+        return partial(self._patch, files, new) if can_patch else None
 
     async def _can_skip(self, untaken: frozenset[str], new: Version) -> bool:
         """Whether no answer depends on these. If one may, the engine's own loader must decide."""
@@ -179,13 +186,13 @@ class Vllm(HttpEngine):
             )
         await self.routes.post("/resume")
 
-    async def _stage(self, old: Version, new: Version) -> frozenset[str]:
+    async def _stage(self, files: DeltaFiles, old: Version, new: Version) -> frozenset[str]:
         """Have the ranks check the delta while they serve. Return the tensors that none takes."""
-        async with self._delta_files.between(old.folder, new.folder) as (path, digest):
+        async with files.between(old, new) as file:
             answers = await self._call(
                 "pulsenet_stage",
-                changes=str(self.seen(path)),
-                digest=digest.hex(),
+                changes=str(self.seen(file.path)),
+                digest=file.digest.hex(),
                 folder=str(self.seen(old.folder.path)),
                 base=old.record.state.hex(),
                 target=new.record.state.hex(),
@@ -197,10 +204,11 @@ class Vllm(HttpEngine):
                 return frozenset.intersection(*(answer.untaken for answer in answers))
         raise _DeclinedError("The plug-in took too long.")
 
-    async def _patch(self, label: str) -> None:
+    async def _patch(self, files: DeltaFiles, new: Version, label: str) -> None:
         chances, self._chances = self._chances, 0  # If this fails, the next try is a reload.
         await self._call("pulsenet_apply")
         self._chances = chances
+        files.want(self.name, new)
         await self._name(label)
 
     async def _call(self, method: str, **arguments: str) -> list[_Answer]:

@@ -5,6 +5,7 @@ A route that yields only some segments is no failure: the next is planned for th
 
 import dataclasses
 import logging
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,7 @@ from pulsenet._errors import PulsenetError
 from pulsenet._format.holdings import Part
 from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
+from pulsenet._os.pool import OnProgress
 from pulsenet._store.planner import Kind, Route, Start, Supply, aim, plan
 from pulsenet._store.replica import Replica
 from pulsenet._store.retention.space import NoRoomError
@@ -32,6 +34,8 @@ from pulsenet_daemon.transfer.downloads import Downloads
 log = logging.getLogger("pulsenet.node")
 
 Failed = set[Start | Part]
+
+_LEAST_CHANGE_BYTES = 6  # In a delta: an index, and two values of one byte.
 
 
 class Builder:
@@ -168,8 +172,7 @@ class Builder:
 
     async def _fill(self, draft: Draft, route: Route, recipe: Recipe) -> None:
         activity = f"Building version {route.target.version}"
-        fill = partial(draft.fill, recipe.make, is_patched=recipe.is_patched)
-        await self._activity.run(activity, fill)
+        await self._activity.run(activity, partial(self._pass, draft, route, recipe))
         if draft.missing:
             if route.start.kind is Kind.OWN_COPY and self._replica.current:
                 self._replica.mark_suspect()
@@ -179,6 +182,26 @@ class Builder:
         if route.start.is_remote and (record := self._chain.record(route.start.version)):
             keep = self._replica.store.keep_if_whole
             await trio.to_thread.run_sync(keep, record, recipe.replay.start)
+
+    def _pass(self, draft: Draft, route: Route, recipe: Recipe, on_progress: OnProgress) -> None:
+        """Fill the draft. A whole pass from the current version to a later one yields deltas."""
+        replica, replay, base = self._replica, recipe.replay, self._replica.current
+        fill = partial(draft.fill, on_progress=on_progress, is_patched=recipe.is_patched)
+        is_step = (
+            base
+            and route.start.kind is Kind.OWN_COPY
+            and route.target.version > base.record.version
+            and len(draft.missing) == draft.layout.segment_count
+        )
+        with replica.writing_deltas(draft.layout) if is_step else nullcontext() as deltas:
+            if not deltas or _LEAST_CHANGE_BYTES * route.target.changed > deltas.room:
+                fill(recipe.make)
+                return
+            deltas.start()
+            fill(partial(replay.make, deltas=deltas))
+            if not draft.missing:
+                draft.finish(route.target.state)
+                replica.deltas.add(deltas, route.target.state)
 
 
 def _missing_share(draft: Draft) -> float:

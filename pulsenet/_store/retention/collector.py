@@ -68,16 +68,21 @@ def make_room(replica: Replica, size: int, model: Extent, is_cutting: bool = Fal
     If nothing would do, nothing is given up. The result says what is left before those bytes.
     """
     room = replica.room(model)
+    if room.beside_copies < 0 and replica.deltas.clear():
+        room = replica.room(model)
     if room.left < size and room.surplus > model.dense / 20:
         _drop_spare_copies(replica)
         room = replica.room(model)
     if room.left >= size:
         return room
     choices = replica.choices(is_cutting)
-    if room.left + replica.store.freed_by(choices[-1]) < size:
+    if room.left + room.deltas + replica.store.freed_by(choices[-1]) < size:
         return room
     is_last_way = not replica.current and replica.store.route_to(replica.position)
     for kept in choices:
+        has_freed = not kept.is_harmless and replica.deltas.clear()
+        if has_freed and (room := replica.room(model)).left >= size:
+            break
         if is_last_way and not kept.is_harmless:
             break
         _collect(replica, kept)
@@ -89,6 +94,8 @@ def make_room(replica: Replica, size: int, model: Extent, is_cutting: bool = Fal
 def require_room(replica: Replica, size: int, model: Extent) -> Room:
     """As `make_room`, but raise if the limit is passed. A disk may take more than it says."""
     room = make_room(replica, size, model)
+    if room.within_limit < size and replica.deltas.clear():
+        room = replica.room(model)
     if room.within_limit < size:
         raise room.refusal(size - room.within_limit - replica.store.freed_by(replica.choices()[-1]))
     return room

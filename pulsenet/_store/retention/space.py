@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pulsenet._errors import PulsenetError
 from pulsenet._os import files, lease
+from pulsenet._store import deltas
 from pulsenet._store.copies import Copies, version_of
 from pulsenet._store.retention.policy import Extent, default_limit
 from pulsenet._store.store import Store
@@ -29,6 +30,8 @@ class Room(NamedTuple):
     on_disk: int
     held: list[Path]
     surplus: int  # What retired copies take beyond the room for the next.
+    beside_copies: int  # Bytes that the weights folder's disk has left, after the next copy.
+    deltas: int  # What they take.
 
     @property
     def left(self) -> int:
@@ -53,6 +56,10 @@ def measure(
     models = model, *map(Extent, kept), *store.whole_anchors().values()
     limit = limit or default_limit(models, store.block_bytes)
     surplus, free = max(retired - to_come, 0), shutil.disk_usage(store.folder).free
+    set_aside = max(to_come - retired - sum(map(files.disk_use, copies.drafts())), 0)
+    beside = shutil.disk_usage(copies.folder).free - set_aside
     if store.folder.stat().st_dev == copies.folder.stat().st_dev:
-        free -= max(to_come - retired - sum(map(files.disk_use, copies.drafts())), 0)
-    return Room(limit, limit - store.size() - sum(kept) - to_come - surplus, free, held, surplus)
+        free = beside
+    cached = deltas.disk_use(copies.folder)
+    used = store.size() + sum(kept) + to_come + surplus + cached
+    return Room(limit, limit - used, free, held, surplus, beside, cached)

@@ -27,6 +27,7 @@ from pulsenet._format.record import Record
 from pulsenet._os.blobfile import BlobFile
 from pulsenet._os.pool import OnProgress, for_each, scratch
 from pulsenet._patch import checksums
+from pulsenet._patch.delta import DeltaWriter
 from pulsenet._patch.diff import Difference, Target, counterparts, write_patch
 from pulsenet._patch.replay import Read
 from pulsenet._views.budget import quota, residual
@@ -75,9 +76,17 @@ def write_within(
     path: Path,
     draft: Draft,
     on_progress: OnProgress,
+    deltas: DeltaWriter | None = None,
 ) -> tuple[Difference, ResidualSummary]:
     """As `write_patch`, within a budget. The size limit holds for the real patch."""
-    diff = partial(write_patch, before.manifest, before.read, draft=draft, check_base=before.check)
+    diff = partial(
+        write_patch,
+        before.manifest,
+        before.read,
+        draft=draft,
+        check_base=before.check,
+        deltas=deltas,
+    )
     if not budget.limits(before.version + 1):
         return diff(source, path, on_progress), ResidualSummary()
     selection = _Selection(budget, before, source, on_progress)

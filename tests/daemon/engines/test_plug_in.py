@@ -96,7 +96,8 @@ async def scene(cluster, wire, monkeypatch):
         record = await cluster.publish(trainer, steps)
         await wait(peer, record.version, timeout=40)
         assert mock.holds(cluster.run.folder / f"step-{cluster.run.steps}")
-        assert not [*peer.settings.weights_dir.glob(".*")]
+        kept = {each.path for each in peer.replica.deltas._files}
+        assert {*peer.settings.weights_dir.glob(".*")} == kept
         return peer.status().engines[0].in_place
 
     assert [await step(), await step()] == [False, True]
@@ -180,6 +181,23 @@ async def test_a_damaged_list_is_not_applied(cluster, autojump_clock, scene, mon
 
     monkeypatch.setattr(Patcher, "stage", stage)
     assert not await scene.step()
+
+
+async def test_damage_is_not_merged_into_a_sound_list(cluster, autojump_clock, wire, scene):
+    wire.down.add(scene.mock)
+    await cluster.publish(scene.trainer, 2)
+    last = scene.peer.replica.deltas._files[-1]
+    flip_byte(last.path, last.size - 8)  # In a new value.
+    wire.down.clear()
+    await wait(scene.peer, 4, timeout=40)
+    assert scene.mock.holds(cluster.run.folder / "step-4") and scene.mock.loads == 2
+
+
+async def test_a_staging_that_is_not_applied_is_let_go(cluster, autojump_clock, scene):
+    model = scene.mock.ranks[1].model
+    model.fused.data = -model.fused.data
+    assert not await scene.step()
+    assert scene.mock.ranks[0]._pulsenet_staging is None
 
 
 async def test_a_refusal_leaves_no_version_mapped_in_the_engine(cluster, autojump_clock, scene):

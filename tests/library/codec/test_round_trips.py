@@ -18,7 +18,7 @@ from library.codec.samples import (
     view,
     word_type,
 )
-from pulsenet._codec import decode, encode, pack
+from pulsenet._codec import decode, encode, pack, trace
 from pulsenet._format.dtypes import BITS
 from pulsenet._format.limits import SEGMENT_BYTES
 
@@ -42,6 +42,10 @@ def test_a_patch_is_exact_counts_its_changes_and_is_no_larger_than_an_anchor(dty
     assert applied(patch, old).tobytes() == applied(anchor, ~new).tobytes() == new.tobytes()
     assert changed == changed_elements(old, new, dtype)
     assert len(patch) <= len(anchor) <= new.nbytes + 1
+
+    indices, before, after = trace(patch, view(traced := old.copy()), old.itemsize)
+    assert np.array_equal(indices, np.flatnonzero(old != new)) and np.array_equal(traced, new)
+    assert np.array_equal(before, old[indices]) and np.array_equal(after, new[indices])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -36,9 +36,10 @@ def test_each_weight_of_any_box_is_located_where_the_loader_put_it(shape, data):
 
     load([("a", source)])
     (found,) = place(model, load, {"a": source})["a"]
-    inside, indices = found.locate(np.arange(source.numel()))
-    assert model["weight"].view(-1)[indices].tolist() == source.view(-1)[inside].tolist()
-    assert len(indices) == box.numel()
+    start, kind = data.draw(st.integers(0, source.numel() - 1)), np.dtype(np.int32)
+    inside, indices = found.locate(start, np.arange(source.numel() - start, dtype=np.uint32), kind)
+    assert model["weight"].view(-1)[indices].tolist() == source.view(-1)[start:][inside].tolist()
+    assert len(indices) == (box > start).sum()
 
 
 LOADERS = {

@@ -52,6 +52,9 @@ class OnDevice(torch.Tensor):
     def __repr__(self):
         return f"OnDevice({self.held})"
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
     def data_ptr(self):
         return self.held.data_ptr()
 

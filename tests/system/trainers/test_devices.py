@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 import pulsenet
-from pulsenet._torch import copier, writer
+from pulsenet._torch import batches, copier, writer
 from system.trainers import models
 from system.trainers.bits import bits
 from system.trainers.device import OnDevice, crossing, on_device
 
 BF16 = torch.bfloat16
-CHANGE_BYTES, HASH_BYTES = 6, 8  # An index and a BF16 value; one batch's hash.
+CHANGE_BYTES, FINGERPRINT_BYTES = 6, 16  # An index and a BF16 value; one segment's check.
 
 
 @pytest.fixture(autouse=True)
@@ -134,17 +134,16 @@ def test_a_stream_that_changes_its_form_loses_no_change(publisher, current):
 def test_a_sync_moves_only_the_changes(publisher, subscriber, trained, dtype):
     served = {name: torch.zeros_like(each, dtype=dtype) for name, each in trained.items()}
     there = on_device(served)
-    for steps, changes in (0, None), (1, 14), (0, 0), (3, 14):
+    for steps, changes in (0, None), (1, 14), (0, 0), (3, 3 * 14):
         for _ in range(steps):
             publisher.publish(trained, dtype="bf16")
             train(trained)
         publisher.publish(trained, dtype="bf16")
         bus = crossing(subscriber.sync, there)
         assert bits(served) == bits({k: each.to(BF16) for k, each in trained.items()}, dtype)
-        assert changes is None or bus.to_device == changes * CHANGE_BYTES
-        assert bus.to_host <= 2 * HASH_BYTES
-    subscriber.close()
-    assert crossing(subscriber.sync, there).to_device > dense_bytes(trained)
+        if changes is not None:  # Two of the three tensors have an odd count, which is padded.
+            assert bus.to_device == changes * CHANGE_BYTES + steps * 2 * 4
+            assert bus.to_host == 3 * FINGERPRINT_BYTES
 
 
 @pytest.mark.parametrize("make", [models.dense, models.experts, models.rearranged])
@@ -191,6 +190,22 @@ def test_a_step_taken_from_the_host_is_not_forgotten(publisher, current, form):
     for given in on_device(zeros), on_device(zeros), {"a": torch.ones(50)}, on_device(zeros):
         publisher.publish(form(given))
     assert arrived(current) == bits(zeros)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, BF16, torch.float64])
+def test_a_device_and_the_node_agree_on_fingerprints(publisher, subscriber, monkeypatch, dtype):
+    """The sizes end inside a word, and after several segments, of which two share a batch."""
+    monkeypatch.setattr(batches, "DEVICE_BYTES", 8 << 20)
+    sizes = 1, 2, 3, 5, (13 << 20) // dtype.itemsize + 1
+    trained = {f"t{size}": torch.arange(size).remainder(251).to(dtype) for size in sizes}
+    served = {name: torch.zeros_like(each) for name, each in trained.items()}
+    for _ in range(2):
+        for each in trained.values():
+            each[::100_000] += 1
+        publisher.publish(trained)
+        bus = crossing(subscriber.sync, on_device(served))
+        monkeypatch.setattr(writer.Writer, "_load", None)
+    assert bits(served) == bits(trained) and bus.waits == 4 + 3 + 1
 
 
 def test_a_sign_of_zero_is_a_change(publisher, subscriber):
@@ -257,7 +272,7 @@ def test_small_tensors_share_each_wait_for_the_device(publisher, subscriber, mon
             )
         return sent.waits, got.waits
 
-    assert waits(100) == waits(1) == (2, 4)
+    assert waits(100) == waits(1) == (2, 2)
 
 
 @pytest.mark.parametrize("options", [{}, {"mirror": True}])

@@ -5,15 +5,20 @@ import multiprocessing
 import os
 import pkgutil
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import pulsenet
+from checkpoints import flip_byte
 from pulsenet._checkpoint.folder import Folder
+from system.trainers import models
 from system.trainers.bits import bits
+from system.trainers.device import on_device
 
 
 def test_only_the_weights_that_differ_are_written(publisher, subscriber, tmp_path):
@@ -21,6 +26,8 @@ def test_only_the_weights_that_differ_are_written(publisher, subscriber, tmp_pat
     pages = torch.zeros(4, mmap.PAGESIZE // 4)
     (path := tmp_path / "zeros").write_bytes(bytes(pages.nbytes))
     served = torch.from_file(str(path), shared=False, size=pages.numel()).view(pages.shape)
+    publisher.publish({"a": pages})
+    subscriber.sync({"a": served})
     pages[2, 5] = -0.0
     publisher.publish({"a": pages})
     subscriber.sync({"a": served})
@@ -28,6 +35,99 @@ def test_only_the_weights_that_differ_are_written(publisher, subscriber, tmp_pat
     with path.open("r+b") as file:
         file.write(torch.ones_like(pages).numpy().tobytes())
     assert served[:, 0].tolist() == [1, 1, 0, 1]
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The tensors of which a segment has been read from the version's folder."""
+    names, read = [], Folder.read
+
+    def note(folder, segment, buffer):
+        names.extend([segment.tensor.name] if segment.tensor else [])
+        read(folder, segment, buffer)
+
+    monkeypatch.setattr(Folder, "read", note)
+    return names
+
+
+def nudge(tensors):
+    for each in tensors.values():
+        each.detach().view(-1)[torch.randint(each.numel(), (3,))] += 1
+
+
+@pytest.mark.parametrize("place", [lambda model: model, on_device], ids=["host", "device"])
+@pytest.mark.parametrize("make", [models.dense, models.experts])
+def test_a_model_takes_steps_without_reading_the_version(
+    publisher, subscriber, loaded, make, place
+):
+    learner, served = make(), make()
+    tensors = served.state_dict()
+    publisher.publish(learner)
+    subscriber.sync(place(served))
+    loaded.clear()
+    for steps in 1, 0, 3:
+        for _ in range(steps):
+            nudge(learner.state_dict())
+            publisher.publish(learner)
+        subscriber.sync(served)
+        assert bits(tensors) == bits(learner.state_dict()) and not loaded
+
+
+def stepped(model):
+    model[0].weight.grad = torch.ones(8, 8)
+    torch.optim.SGD(model.parameters(), lr=1).step()
+
+
+TAMPERING = {
+    "data": lambda model: model[0].weight.data[3, 3:4].neg_(),
+    "numpy": lambda model: model[0].weight.detach().numpy().fill(0),
+    "optimizer": stepped,
+    "state": lambda model: model.load_state_dict({"0.weight": torch.ones(8, 8)}, strict=False),
+    "new memory": lambda model: setattr(model[0].weight, "data", torch.ones(8, 8).T),
+    "below BF16": lambda model: model[0].weight.data.view(torch.int32)[0, :1].add_(1),
+}
+
+
+@pytest.mark.parametrize("tamper", TAMPERING.values(), ids=TAMPERING)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_change_behind_its_back_is_undone(publisher, subscriber, loaded, tamper, dtype):
+    served = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    trained = {name: torch.randn_like(each).to(dtype) for name, each in served.state_dict().items()}
+    publisher.publish(trained)
+    subscriber.sync(served)
+    for is_new in False, True:
+        tamper(served)
+        if is_new:
+            for each in trained.values():
+                each.view(-1)[-1] += 1
+            publisher.publish(trained)
+        loaded.clear()
+        subscriber.sync(served)
+        assert bits(served.state_dict()) == bits(trained, torch.float32) and loaded == ["0.weight"]
+
+
+@pytest.mark.parametrize("place", [dict, on_device], ids=["host", "device"])
+def test_a_damaged_delta_gives_no_wrong_bits(publisher, subscriber, current, loaded, place):
+    """It is damaged in each field, then cut short, and then gone."""
+    trained, served = {"a": torch.zeros(100).bfloat16()}, {"a": torch.zeros(100).bfloat16()}
+    publisher.publish(trained)
+    subscriber.sync(place(served))
+    flips = [partial(flip_byte, offset=at) for at in (16, 20, 32, 39, 48, 51, 64)]
+    for damage in *flips, partial(os.truncate, length=60), os.unlink:
+        trained["a"][7] += 1
+        publisher.publish(trained)
+        delta = max(current.parent.glob("*.delta"), key=lambda path: path.stat().st_mtime_ns)
+        damage(delta)
+        loaded.clear()
+        subscriber.sync(place(served))
+        assert bits(served) == bits(trained) and loaded == ["a"]
+
+
+def test_nothing_of_the_model_is_kept(publisher, subscriber):
+    publisher.publish({"a": torch.ones(1000)})
+    subscriber.sync(served := {"a": torch.zeros(1000)})
+    storage = StorageWeakRef(served.pop("a").untyped_storage())
+    assert storage.expired()
 
 
 def test_versions_may_be_skipped_into_a_tensor_of_any_strides(publisher, subscriber):
