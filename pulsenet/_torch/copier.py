@@ -10,7 +10,7 @@ each byte once. The copier uses the caller's stream, to follow the optimizer's s
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -22,8 +22,9 @@ from numpy.typing import NDArray
 from pulsenet._errors import PulsenetError
 from pulsenet._os.pool import WORKERS
 from pulsenet._torch import host_copy
+from pulsenet._torch.host_copy import Many
 from pulsenet._torch.pinning import pin
-from pulsenet._torch.window import Pair, Runs, Window, copy_each
+from pulsenet._torch.window import Runs, Window
 
 log = logging.getLogger("pulsenet")
 
@@ -85,19 +86,27 @@ class Copier:
         finally:
             self._earlier, self._windows, self._found = {}, {}, []
 
-    def copy(self, pairs: Iterable[Pair]) -> None:
-        alike: dict[Hashable, list[Pair]] = defaultdict(list)
-        for pair in pairs:
-            alike[pair[1].device, pair[0].dtype].append(pair)
-        for kind, group in alike.items():
-            if not group[0][1].is_cpu:
-                self._window(kind, group[0]).add(group)
-            elif not self.account:  # A plain copy is faster than any comparison.
-                host_copy.copy_all(group)
-            elif len(group) == 1:
-                self._window(kind, group[0]).add(group)
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Give a contiguous view of the snapshot new values. The source may then change."""
+        if source.is_cpu and not self.account:  # A plain copy is faster than any comparison.
+            target.copy_(source)
+        else:
+            self._window(target, source).add([target], [source])
+
+    def copy_all(self, targets: Many, sources: Many) -> None:
+        """As `copy` for each, at less cost for a small one."""
+        alike: dict[Hashable, tuple[Many, Many]] = defaultdict(lambda: ([], []))
+        for target, source in zip(targets, sources, strict=True):
+            group = alike[source.device, target.dtype]
+            group[0].append(target)
+            group[1].append(source)
+        for group in alike.values():
+            if not group[1][0].is_cpu:
+                self._window(group[0][0], group[1][0]).add(*group)
+            elif self.account:
+                host_copy.in_shares(self._copy_share, *group)
             else:
-                host_copy.in_shares(self._copy_share, group)
+                host_copy.copy_all(*group)
 
     def catch_up(self) -> None:
         """Wait until the snapshot has all that was copied. Raise if it fails its check."""
@@ -119,19 +128,24 @@ class Copier:
         pool.shutdown(wait=False)
         self._found = []
 
-    def _window(self, kind: Hashable, first: Pair) -> Window:
-        if kind not in self._windows:
-            if first[1].is_cuda and not self._is_pinned:
-                self._is_pinned = True
-                pin(self._memory, first[1].device, self)
-            on_host = HOST_WINDOW_BYTES, self._take_from_host
-            size, take = on_host if first[1].is_cpu else (WINDOW_BYTES, self._take_from_device)
-            self._windows[kind] = Window(self._memory, first, size, take)
+    def _window(self, target: torch.Tensor, source: torch.Tensor) -> Window:
+        if (kind := (source.device, target.dtype)) not in self._windows:
+            self._windows[kind] = self._new_window(target, source)
         return self._windows[kind]
 
-    def _copy_share(self, pairs: list[Pair]) -> None:
-        window = Window(self._memory, pairs[0], HOST_WINDOW_BYTES, self._take_from_host)
-        window.add(pairs)
+    def _new_window(self, target: torch.Tensor, source: torch.Tensor) -> Window:
+        if source.is_cpu:
+            return Window(
+                self._memory, source, target.dtype, HOST_WINDOW_BYTES, self._take_from_host
+            )
+        if source.is_cuda and not self._is_pinned:
+            self._is_pinned = True
+            pin(self._memory, source.device, self)
+        return Window(self._memory, source, target.dtype, WINDOW_BYTES, self._take_from_device)
+
+    def _copy_share(self, targets: Many, sources: Many) -> None:
+        window = self._new_window(targets[0], sources[0])
+        window.add(targets, sources)
         window.flush()
 
     def _take_from_host(self, window: Window, runs: Runs) -> None:
@@ -145,7 +159,7 @@ class Copier:
             self.account.changes.append(Changes(runs.locate(indices), old[indices], new[indices]))
         else:
             self._note_replaced(runs)
-        copy_each(runs.beside(window.values))
+        torch._foreach_copy_(runs.views(), runs.split(window.values))
 
     def _take_from_device(self, window: Window, runs: Runs) -> None:
         """Its last copy waits for the device, and so for the others. Any stream may come next."""
@@ -162,7 +176,7 @@ class Copier:
             self._found.append(_Found(runs, found[0], found[1], window.sums().cpu()))
             return
         self._note_replaced(runs)
-        for number, (run, values) in enumerate(runs.beside(new), 1):
+        for number, (run, values) in enumerate(zip(runs.views(), runs.split(new), strict=True), 1):
             run.copy_(values, non_blocking=number < len(runs.bounds))
 
     def _note_replaced(self, runs: Runs) -> None:
@@ -183,7 +197,8 @@ class Copier:
 
 
 def _uploaded(runs: Runs, like: torch.Tensor) -> torch.Tensor:
-    for run, place in runs.beside(old := torch.empty_like(like)):
+    old = torch.empty_like(like)
+    for run, place in zip(runs.views(), runs.split(old), strict=True):
         place.copy_(run, non_blocking=True)
     return old
 

@@ -1,39 +1,39 @@
 """Copy and cast many tensors on the host, on all cores."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
+import numpy as np
 import torch
 
 from pulsenet._os.pool import WORKERS
-from pulsenet._torch.window import Pair, copy_each
+
+Many = list[torch.Tensor]  # Targets and sources go in two lists, to spare the garbage collector.
 
 _SERIAL_WEIGHTS = 1 << 15  # torch copies up to this many on one core.
 
 
-def copy_all(pairs: list[Pair]) -> None:
-    is_threaded, serial = torch.get_num_threads() > 1, []  # torchrun turns threads off.
-    for target, source in pairs:
-        if len(pairs) == 1 or (is_threaded and target.numel() > _SERIAL_WEIGHTS):
+def copy_all(targets: Many, sources: Many) -> None:
+    is_threaded = torch.get_num_threads() > 1  # torchrun turns that off.
+    serial_targets, serial_sources = [], []
+    for target, source in zip(targets, sources, strict=True):
+        if is_threaded and target.numel() > _SERIAL_WEIGHTS:
             target.copy_(source)
         else:
-            serial.append((target, source))
-    if serial:
-        in_shares(copy_each, serial)
+            serial_targets.append(target)
+            serial_sources.append(source)
+    in_shares(torch._foreach_copy_, serial_targets, serial_sources)
 
 
-def in_shares(work: Callable[[list[Pair]], object], pairs: list[Pair]) -> None:
-    """Call `work` in threads, with shares of neighbouring pairs that weigh about the same."""
-    sizes = [target.numel() for target, _ in pairs]
-    each, done, shares = sum(sizes) // (4 * WORKERS) + 1, 0, defaultdict(list)
-    for pair, size in zip(pairs, sizes, strict=True):
-        shares[done // each].append(pair)
-        done += size
+def in_shares(work: Callable[[Many, Many], object], targets: Many, sources: Many) -> None:
+    """Call `work` in threads, with shares of neighbouring tensors that weigh about the same."""
+    starts = np.cumsum([0, *map(torch.Tensor.numel, targets)])
+    cuts = starts[:-1].searchsorted(np.linspace(0, starts[-1], 4 * WORKERS, endpoint=False))
 
-    def run(share: list[Pair]) -> None:
+    def run(share: tuple[int, int]) -> None:
         with torch.no_grad():
-            work(share)
+            work(targets[slice(*share)], sources[slice(*share)])
 
     with ThreadPoolExecutor(WORKERS, "pulsenet-copy") as pool:
-        list(pool.map(run, shares.values()))
+        list(pool.map(run, pairwise(sorted({*cuts.tolist(), len(targets)}))))

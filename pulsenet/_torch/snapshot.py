@@ -102,7 +102,7 @@ class Snapshot:
                 self.copier.catch_up()
             if slot is None or slot.shape != tensor.shape or slot.dtype != dtype:
                 return None
-            self.copier.copy([(slot, tensor)])
+            self.copier.copy(slot, tensor)
             return slot
 
         with self.copier.filling():
@@ -110,15 +110,16 @@ class Snapshot:
 
     def take(self, weights: Weights) -> None:
         """Copy the weights in. Every rank must call this."""
-        tensors, local, copy = weights.tensors, shards.local, self.copier.copy
+        tensors, local = weights.tensors, shards.local
         with self.copier.filling():
             self._take_indirect(weights)
             if not self.is_streamed:
-                copy((each.target, each.read(local(tensors[each.source]))) for each in self._direct)
+                sources = [each.read(local(tensors[each.source])) for each in self._direct]
+                self.copier.copy_all([each.target for each in self._direct], sources)
                 return
             for each in self._direct:  # What `refilling` has not put in place.
                 if (tensor := tensors.pop(each.source)) is not each.target:
-                    copy([(each.target, each.read(local(tensor)))])
+                    self.copier.copy(each.target, each.read(local(tensor)))
 
     def _take_indirect(self, weights: Weights) -> None:
         for origin, copies in self._indirect.items():
@@ -129,7 +130,7 @@ class Snapshot:
             else:
                 made = {origin: weights.whole(origin)}
             for each in copies:
-                self.copier.copy([(each.target, each.read(made[each.source]))])
+                self.copier.copy(each.target, each.read(made[each.source]))
 
     def _route(
         self, weights: Weights, name: str, saved: Saved

@@ -48,7 +48,8 @@ def read(
     for number, (name, tensor) in enumerate(names.pairs_of(given)):
         replicas.add(name, tensor)
         own = dtypes[name] = DTYPE_NAMES[tensor.dtype]
-        bare, count = names.bare_names([name])[0], tensor.numel()
+        count = tensor.numel()
+        bare = names.bare_names([name])[0] if in_base or not number else name
         dtype = DTYPES[saved_dtype(name, dtypes, cast, [name] if bare in in_base else [])]
         if number:
             lead += count * ((own == "F32") - (own in fp32.HALVES))

@@ -4,8 +4,7 @@ A device is then waited for by the window, and not by the tensor.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pulsenet._torch.flat import bits, stretch
-
-Pair = tuple[torch.Tensor, torch.Tensor]  # A contiguous view of the snapshot, and what it takes.
+from pulsenet._torch.host_copy import Many
 
 _WORD_BYTES = 8
 _CACHED_BYTES = 4 << 20
@@ -30,10 +28,12 @@ class Runs:
         self._ends = (stops - starts).cumsum()
         self._shifts = stops - self._ends
 
-    def beside(self, values: torch.Tensor) -> list[Pair]:
-        """Each run, with its share of a window's values."""
-        shares = values.split_with_sizes([stop - start for start, stop in self.bounds])
-        return [(self._tensor[a:b], each) for (a, b), each in zip(self.bounds, shares, strict=True)]
+    def views(self) -> Many:
+        return [self._tensor[start:stop] for start, stop in self.bounds]
+
+    def split(self, values: torch.Tensor) -> Many:
+        """A window's values, run by run."""
+        return [*values.split_with_sizes([stop - start for start, stop in self.bounds])]
 
     def locate(self, indices: NDArray[Any]) -> NDArray[np.int64]:
         """Rising indices in the window, as indices in the snapshot."""
@@ -69,25 +69,29 @@ class Runs:
 
 class Window:
     def __init__(
-        self, memory: torch.Tensor, first: Pair, size: int, take: Callable[["Window", Runs], None]
+        self,
+        memory: torch.Tensor,
+        beside: torch.Tensor,
+        dtype: torch.dtype,
+        size: int,
+        take: Callable[["Window", Runs], None],
     ) -> None:
-        """A window of `size` bytes for pairs like the `first`. `take` gets it when it is full."""
-        (target, source), size = first, min(size, len(memory))
-        width = target.element_size()
+        """A window of `size` bytes onto the snapshot's `memory`. `take` gets it when it is full."""
+        size, width = min(size, len(memory)), dtype.itemsize
         self._capacity, self._filled, self._take = size // width, 0, take
         spare = _side(size) * _WORD_BYTES // width  # For `sums` to fill its last row.
-        self._room = source.new_empty(self._capacity + spare, dtype=target.dtype)
-        self._weights = bits(memory[: len(memory) // width * width].view(target.dtype))
+        self._room = beside.new_empty(self._capacity + spare, dtype=dtype)
+        self._weights = bits(memory[: len(memory) // width * width].view(dtype))
         self._bounds: list[tuple[int, int]] = []
 
     @property
     def values(self) -> torch.Tensor:
         return bits(self._room[: self._filled])
 
-    def add(self, pairs: Iterable[Pair]) -> None:
-        """Cast the sources in, after which they may change."""
+    def add(self, targets: Many, sources: Many) -> None:
+        """Cast the sources in. The targets are contiguous views of the snapshot."""
         pieces, free, bounds = list[torch.Tensor](), self._capacity - self._filled, self._bounds
-        for target, source in pairs:
+        for target, source in zip(targets, sources, strict=True):
             offset, count, done = int(target.storage_offset()), target.numel(), 0
             while done < count:
                 stop = min(count, done + free)
@@ -119,22 +123,27 @@ class Window:
         square = padded.view(torch.int64).view(-1, side)
         return torch.cat([square.sum(1), square.sum(0)])
 
-    def _fill(self, pieces: list[torch.Tensor]) -> None:
+    def _fill(self, pieces: Many) -> None:
+        """Pieces of one dtype share a CUDA kernel."""
         sizes = [piece.numel() for piece in pieces]
         start, self._filled = self._filled, self._filled + sum(sizes)
-        places = self._room[start : self._filled].split_with_sizes(sizes)
-        alike: dict[torch.dtype, list[Pair]] = defaultdict(list)  # These share a CUDA kernel.
-        for place, piece in zip(places, pieces, strict=True):
-            pair = place.view(piece.shape) if piece.dim() > 1 else place, piece
-            if piece.dtype == place.dtype:  # That kernel lacks some dtypes, and may alter a NaN.
-                pair = bits(pair[0]), bits(piece)
-            alike[piece.dtype].append(pair)
-        for pairs in alike.values():
-            copy_each(pairs)
-
-
-def copy_each(pairs: list[Pair]) -> None:
-    torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        room = self._room[start : self._filled]
+        if len(pieces) == 1:
+            room.view(pieces[0].shape).copy_(pieces[0])
+            return
+        for dtype in {piece.dtype for piece in pieces}:
+            # What needs no cast goes as bits. The kernel lacks some dtypes, and may alter a NaN.
+            is_cast = dtype != room.dtype
+            places, targets, sources = (
+                (room if is_cast else bits(room)).split_with_sizes(sizes),
+                [],
+                [],
+            )
+            for place, piece in zip(places, pieces, strict=True):
+                if piece.dtype == dtype:
+                    targets.append(place.view(piece.shape) if piece.dim() > 1 else place)
+                    sources.append(piece if is_cast else bits(piece))
+            torch._foreach_copy_(targets, sources)
 
 
 def _side(size: int) -> int:

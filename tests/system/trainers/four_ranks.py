@@ -52,8 +52,8 @@ def on_first(work):
     return results[0]
 
 
-def fsdp2():
-    model = torch.nn.Sequential(torch.nn.Linear(1500, 1501), torch.nn.Linear(301, 7))
+def fsdp2(width=1000):
+    model = torch.nn.Sequential(torch.nn.Linear(width, width + 1), torch.nn.Linear(301, 7))
     for module in *model, model:
         fully_shard(module, mesh=init_device_mesh("cpu", (COUNT,)))
     return model.state_dict()
@@ -97,8 +97,13 @@ def on_devices(tensors):
 
 
 def under_a_twentieth_of_an_fsdp2_model_crosses_to_rank_0():
-    tensors = fsdp2()
-    for form, mirror in (dict, False), (streamed, False), (on_devices, False), (on_devices, True):
+    small, large = fsdp2(), fsdp2(1500)  # Two segments.
+    for tensors, form, mirror in (
+        (large, dict, False),
+        (small, streamed, False),
+        (small, on_devices, False),
+        (small, on_devices, True),
+    ):
         with pulsenet.Publisher(mirror=mirror) as publisher:
             crossed = [step(publisher, tensors, form) for _ in range(3)]
         assert crossed[0] > MOST and max(crossed[1:]) < FEW, crossed
