@@ -10,8 +10,12 @@ import pytest
 from checkpoints import flip_byte
 from pulsenet import _codec
 from pulsenet._checkpoint.draft import Draft
+from pulsenet._checkpoint.source import manifest_of
+from pulsenet._format.holdings import PATCH, Part
 from pulsenet._os import open_files
 from pulsenet._os.mapping import Mapping
+from pulsenet._os.pool import unwatched
+from pulsenet._patch.replay import Replay
 from system.node.scenes import SHARD, copy_of, following
 
 
@@ -81,6 +85,7 @@ async def test_damage_to_a_draft_is_neither_fatal_nor_signed_nor_served(
         real_decode(payload, view)
 
     (trainer, peer), files, views = await following(cluster), [], []
+    base = (peer if victim == "trainer" else trainer).replica.copy.folder
     real_place, real_encode, real_decode = Draft.place, _codec.encode, _codec.decode
     monkeypatch.setattr(Draft, "place", place)
     monkeypatch.setattr(_codec, "encode", encode)
@@ -91,3 +96,9 @@ async def test_damage_to_a_draft_is_neither_fatal_nor_signed_nor_served(
     assert files
     assert not views
     assert trainer.status().repairs == peer.status().repairs == 0
+    # A peer would get round a wrong patch by fetching segments, so try the patch itself.
+    replay = Replay(base.manifest, base.read, [trainer.replica.store.patch(Part(PATCH, 4))])
+    assert (
+        manifest_of(replay.layout, lambda *at: replay.make(*at).hash, unwatched).state
+        == replay.state
+    )
