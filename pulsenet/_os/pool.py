@@ -11,9 +11,10 @@ from typing import Protocol, TypeVar
 from pulsenet._format import limits
 from pulsenet._os import cgroups, files, forks
 
-_WORKER_BYTES = 40 << 20  # The most that a thread's buffers and mapped pages take.
+_WORKER_BYTES = 64_000_000  # The most that a thread's buffers, results and mapped pages take.
 # One for each core, as long as they fit in a quarter of the memory.
 WORKERS = max(min(cgroups.cores(), cgroups.memory_bytes() // 4 // _WORKER_BYTES), 1)
+RANK_WORKERS = min(WORKERS, 8)  # In a training process, of which a host may have one for each GPU.
 _FILES_KEPT = 8  # Open in each thread.
 _SMALL_BYTES = 64 << 10  # With less work a call, threads lose more over the GIL than they gain.
 

@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from pulsenet._errors import PulsenetError
-from pulsenet._os.pool import WORKERS
+from pulsenet._os.pool import RANK_WORKERS
 from pulsenet._torch import host_copy
 from pulsenet._torch.host_copy import Many
 from pulsenet._torch.pinning import pin
@@ -123,7 +123,7 @@ class Copier:
         for window in self._windows.values():
             window.flush()
         # They are queued from here, as an executor takes no work once Python has begun to exit.
-        pool = ThreadPoolExecutor(WORKERS, "pulsenet-snapshot")
+        pool = ThreadPoolExecutor(RANK_WORKERS, "pulsenet-snapshot")
         self._writes += [pool.submit(_write, each, self.account) for each in self._found]
         pool.shutdown(wait=False)
         self._found = []

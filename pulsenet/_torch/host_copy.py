@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from pulsenet._os.pool import WORKERS
+from pulsenet._os.pool import RANK_WORKERS
 
 Many = list[torch.Tensor]  # Targets and sources go in two lists, to spare the garbage collector.
 
@@ -29,11 +29,11 @@ def copy_all(targets: Many, sources: Many) -> None:
 def in_shares(work: Callable[[Many, Many], object], targets: Many, sources: Many) -> None:
     """Call `work` in threads, with shares of neighbouring tensors that weigh about the same."""
     starts = np.cumsum([0, *map(torch.Tensor.numel, targets)])
-    cuts = starts[:-1].searchsorted(np.linspace(0, starts[-1], 4 * WORKERS, endpoint=False))
+    cuts = starts[:-1].searchsorted(np.linspace(0, starts[-1], 4 * RANK_WORKERS, endpoint=False))
 
     def run(share: tuple[int, int]) -> None:
         with torch.no_grad():
             work(targets[slice(*share)], sources[slice(*share)])
 
-    with ThreadPoolExecutor(WORKERS, "pulsenet-copy") as pool:
+    with ThreadPoolExecutor(RANK_WORKERS, "pulsenet-copy") as pool:
         list(pool.map(run, pairwise(sorted({*cuts.tolist(), len(targets)}))))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pulsenet._format import changeset, limits
 from pulsenet._format.delta import Delta
-from pulsenet._os.pool import WORKERS
+from pulsenet._os.pool import RANK_WORKERS
 from pulsenet._torch.copier import Account, Changes
 from pulsenet._torch.names import DTYPES
 from pulsenet._torch.snapshot import Snapshot
@@ -58,7 +58,7 @@ class ShardMap:
         replaced = np.zeros(len(self._segments), np.bool_)
         for start, stop in account.replaced:
             replaced[self._numbers[self._runs_between(start, stop)]] = True
-        with ThreadPoolExecutor(WORKERS, "pulsenet-deltas") as pool:
+        with ThreadPoolExecutor(RANK_WORKERS, "pulsenet-deltas") as pool:
             for numbers, sums in pool.map(lambda at: self._sums(at, word), self._pieces.tolist()):
                 np.add.at(checksums, numbers, sums)
             return Share(checksums, replaced, b"".join(pool.map(self._encode, account.changes)))
