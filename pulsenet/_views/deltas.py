@@ -5,7 +5,6 @@ their tensors, and any other is pulled whole.
 """
 
 import os
-import struct
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -43,7 +42,7 @@ class Deltas:
         try:
             for delta in decode_deltas(listed) if self._is_on_base else ():
                 self._deltas[delta.tensor, delta.start * delta.new.itemsize].append(delta)
-        except (ValueError, TypeError, struct.error) as error:
+        except BadDataError as error:
             raise _malformed() from error
 
     def make(self, segment: Segment, buffer: memoryview) -> bool:
