@@ -17,6 +17,7 @@ from inline_pool import InlinePool
 from pulsenet._format import control
 from pulsenet._torch.flat import bits
 from pulsenet._torch.patcher import Patcher
+from pulsenet_daemon.engines import deltas
 from system.node.cluster import ask, wait
 from system.node.scenes import SHARD, copy_of
 
@@ -183,14 +184,16 @@ async def test_a_damaged_list_is_not_applied(cluster, autojump_clock, scene, mon
     assert not await scene.step()
 
 
-async def test_damage_is_not_merged_into_a_sound_list(cluster, autojump_clock, wire, scene):
-    wire.down.add(scene.mock)
-    await cluster.publish(scene.trainer, 2)
-    last = scene.peer.replica.deltas._files[-1]
-    flip_byte(last.path, last.size - 8)  # In a new value.
-    wire.down.clear()
-    await wait(scene.peer, 4, timeout=40)
-    assert scene.mock.holds(cluster.run.folder / "step-4") and scene.mock.loads == 2
+async def test_damage_is_not_merged_into_a_sound_list(
+    cluster, autojump_clock, wire, scene, monkeypatch
+):
+    def write_merged(chain, writer, write=deltas.write_merged):
+        flip_byte(chain[-1].path, chain[-1].size - 8)  # In a new value.
+        write(chain, writer)
+
+    monkeypatch.setattr(deltas, "write_merged", write_merged)
+    wire.delay = lambda _, path: 2 * (path == "/pause")
+    assert not await scene.step(4)
 
 
 async def test_a_staging_that_is_not_applied_is_let_go(cluster, autojump_clock, scene):

@@ -147,6 +147,7 @@ async def test_they_give_way_to_a_version(cluster, autojump_clock):
     assert len(kept(peer)) == 3
     cluster.run.weights[0][:] = cluster.run.weights[0][::-1]
     await step(cluster, trainer, peer)
+    assert 5 in peer.replica.store.patches.roots() and not kept(peer)
 
 
 async def test_a_disk_that_refuses_them_does_not_hold_the_version_up(
