@@ -106,10 +106,12 @@ def test_systemd_accepts_the_unit_and_finds_it_well_confined(root, role):
     run("systemd-analyze", "security", "--offline=true", "--threshold=25", where, unit)
 
 
-def calls_in(group):
-    lines = run("systemd-analyze", "syscall-filter", group).stdout.splitlines()[1:]
-    names = [line.strip() for line in lines if line.strip() and "#" not in line]
-    return {call for name in names for call in (calls_in(name) if name[0] == "@" else [name])}
+def calls_in(name):
+    if not name.startswith("@"):
+        return {name}
+    lines = run("systemd-analyze", "syscall-filter", name).stdout.splitlines()[1:]
+    members = (line.strip() for line in lines if line.strip() and "#" not in line)
+    return set().union(*map(calls_in, members))
 
 
 @needs("strace")
