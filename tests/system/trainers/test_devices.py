@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import pulsenet
-from pulsenet._torch import batches, copier, writer
+from pulsenet._torch import batches, copier, stream, writer
 from system.trainers import models
 from system.trainers.bits import bits
 from system.trainers.device import OnDevice, crossing, on_device
@@ -119,8 +119,10 @@ def test_a_snapshot_that_parts_from_its_mirror_is_not_signed(publisher, current,
     assert arrived(current) == bits(trained)
 
 
-def test_a_stream_that_changes_its_form_loses_no_change(publisher, current):
-    trained = {"half": torch.ones(900, dtype=BF16), "a": torch.ones(99)}
+def test_a_stream_that_changes_its_form_loses_no_change(publisher, current, monkeypatch):
+    """Its last step shows that `a` is no longer to stay in FP32, once that is in the snapshot."""
+    monkeypatch.setattr(stream, "MASTER_LEAD", 10)
+    trained = {name: torch.ones(900, dtype=BF16) for name in "xy"} | {"a": torch.ones(99)}
     for step in range(4):
         if step == 3:
             trained["b"] = torch.ones(2000)
