@@ -54,6 +54,11 @@ def forget(data: Path) -> None:
     home.mark_recovered(data)
 
 
+def keep_weights(weights: Path) -> None:
+    """Move the last version to the disk, if a node that was killed has left it in memory."""
+    Copies(weights).vacate()
+
+
 def purge(weights: Path) -> dict[Path, list[str]]:
     """Remove the working copies, and return those that are held, each with its holders."""
     copies = Copies(weights)
@@ -63,7 +68,9 @@ def purge(weights: Path) -> dict[Path, list[str]]:
         if re.fullmatch(rf"{SGLANG}(-\d+)?", link.name) and linked_copy(weights, link.name):
             link.unlink()
     copies.sweep(None, spares=0)
-    return {copy: lease.holders(copy) for copy in copies.paths()}
+    held = {copy: lease.holders(copy) for copy in copies.paths()}
+    copies.annex.release()
+    return held
 
 
 def remove_if_empty(folder: Path) -> None:

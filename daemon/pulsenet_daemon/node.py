@@ -1,9 +1,11 @@
 """A node: its parts, wired together."""
 
+import logging
 from functools import partial
 
 import trio
 
+from pulsenet._os import files
 from pulsenet._store.home import Identity
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.api.handlers import Handlers
@@ -30,6 +32,8 @@ from pulsenet_daemon.transfer.downloads import Downloads
 from pulsenet_daemon.transfer.scheduler import Scheduler
 from pulsenet_daemon.transfer.upload import Uploader
 
+log = logging.getLogger("pulsenet.node")
+
 TICK_SECONDS = 1
 _FAREWELL_SECONDS = 0.2
 
@@ -43,7 +47,12 @@ class Node:
         self.changes = changes = Changes()
         self.activity = activity = Activity()
         self.replica = replica = Replica(
-            data, settings.weights_dir, ticket.credential.channel, bool(secret), settings.max_disk
+            data,
+            settings.weights_dir,
+            ticket.credential.channel,
+            keeps_base=bool(secret),
+            max_disk=settings.max_disk,
+            spares_disk=settings.spares_disk,
         )
         self.mesh = mesh = Mesh(settings, ticket, peer_id, lambda: reporter.member(), changes)
         chain, neighbours = replica.store.chain, mesh.neighbours
@@ -116,6 +125,13 @@ class Node:
         if self.trainer and any(self.mesh.neighbours):
             self._beat(is_last=True)
             await trio.sleep(_FAREWELL_SECONDS)
+
+    def vacate(self) -> None:
+        """Give back the memory that the copies take, once the node has stopped running."""
+        try:
+            self.replica.copies.vacate()
+        except OSError as error:
+            log.warning("The weights stay in memory. %s", files.explain(error))
 
     async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
         return await self.mesh.admission.admit(stream, own_id, peer_id, dialled)

@@ -97,6 +97,7 @@ def _start(
         identity = clones.own_identity(identity)
         files.allow_many_open_files()
         node = Node(settings, identity, peer_id_of(identity.peer_secret))
+        stack.callback(node.vacate)
         if node.trainer:
             node.trainer.base = base
         local = stack.enter_context(server.listening(data))
@@ -145,7 +146,7 @@ async def _run(
     mesh, secret = node.mesh, node.identity.peer_secret
     channel = node.identity.ticket.credential.channel
     topic = f"pulsenet/{channel.hex()}"
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGQUIT) as signals:
         async with (
             open_transport(secret, listener, topic, node, advertised) as mesh.transport,
             trio.open_nursery() as nursery,
@@ -164,8 +165,9 @@ async def _run(
             nursery.start_soon(show_progress)
             on_start(node.status())
             nursery.start_soon(systemd.keep_informed, node.reporter.health, node.changes)
-            await anext(signals)
+            is_planned = await anext(signals) != signal.SIGQUIT
             systemd.tell_stopping()
             cut_off.start()
-            await node.say_farewell()
+            if is_planned:  # Or else peers show the trainer as lost.
+                await node.say_farewell()
             nursery.cancel_scope.cancel()

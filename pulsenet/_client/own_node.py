@@ -25,7 +25,8 @@ from pulsenet._os.control_socket import has_had_node
 
 log = logging.getLogger("pulsenet")
 
-_STOP_SECONDS = 20
+_STOP_SECONDS = 60  # A node that stops writes its copy to disk.
+_KILL_SECONDS = 20
 _POLL_SECONDS = 0.1
 _PAUSE_SECONDS, _PAUSE_AFTER_FAILURE_SECONDS = 0.5, 5  # Before a restart.
 _CREDENTIALS = struct.Struct("3i")
@@ -96,10 +97,9 @@ class OwnNode:
             self._stopping.set()
         self._wanted.set()
         try:
-            if not has_failed:
-                self._process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_STOP_SECONDS)
+            self._process.send_signal(signal.SIGQUIT if has_failed else signal.SIGTERM)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
         finally:
             self._process.kill()
             self._process.wait()
@@ -121,7 +121,7 @@ class OwnNode:
         log.warning("The node has been silent for %d s, and is killed.", SILENCE_SECONDS)
         process.kill()
         try:
-            process.wait(_STOP_SECONDS)
+            process.wait(_KILL_SECONDS)
         except subprocess.TimeoutExpired:
             raise PulsenetError(
                 f"The node in {self._client.data_dir} is frozen, and cannot be killed. "

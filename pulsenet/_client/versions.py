@@ -57,7 +57,7 @@ def hold(
         damaged = found
     raise PulsenetError(
         f"The node keeps its weights in {damaged}, which cannot be seen from here. "
-        "Mount the weights folder at the same path as the node has it."
+        "Start the node with a --weights-dir, and mount that at the same path as the node has it."
     )
 
 

@@ -7,6 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 _MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMINFO = Path("/proc/meminfo")
+_USES = (  # In cgroup v2 and v1: the limit, and the kinds of memory that are not a cache.
+    ("", "memory.max", ("anon", "shmem")),
+    ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+)
 
 
 def cores() -> int:
@@ -21,18 +26,34 @@ def memory_bytes() -> int:
     return min([installed, *(limit for (limit,) in limits)])
 
 
+def available_bytes() -> int:
+    """What this process could take, if the kernel gave up its caches."""
+    left = [1024 * _counters(_MEMINFO)["MemAvailable:"]]
+    for controller, name, kinds in _USES:
+        for folder in _groups(controller):
+            for (limit,) in _limit(folder, (name,)):
+                used = _counters(folder / "memory.stat")
+                left.append(limit - sum(used.get(kind, 0) for kind in kinds))
+    return min(left)
+
+
 def _values(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each group above this process that sets a limit there.
+    """The numbers in these files, for each group that sets a limit there."""
+    for folder in _groups(controller):
+        yield from _limit(folder, names)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folder of each group above this process.
 
     The `controller` is empty for cgroup v2. A container may have its own group as the root.
     """
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text(errors="replace").splitlines():
             _, controllers, own = line.split(":", 2)
-            for group in (Path(own), *Path(own).parents):
-                folder = _ROOT / controller / group.relative_to("/")
-                if controller in controllers.split(","):
-                    yield from _limit(folder, names)
+            if controller in controllers.split(","):
+                for group in (Path(own), *Path(own).parents):
+                    yield _ROOT / controller / group.relative_to("/")
 
 
 def _limit(folder: Path, names: tuple[str, ...]) -> Iterator[list[int]]:
@@ -40,3 +61,8 @@ def _limit(folder: Path, names: tuple[str, ...]) -> Iterator[list[int]]:
         numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
         if min(numbers) > 0:
             yield numbers
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = map(str.split, path.read_text().splitlines())
+    return {name: int(number) for name, number, *_ in rows}

@@ -22,6 +22,10 @@ def sees_all_readers(folder: Path) -> bool:
     return _file_system(folder.stat().st_dev) in _LOCAL
 
 
+def is_on_local_disk(folder: Path) -> bool:
+    return _file_system(folder.stat().st_dev) in (*_DISKS, "overlay", "zfs", "f2fs")
+
+
 def is_unused(path: Path) -> bool:
     """Whether it is sure that nobody has the file open. Move it out of sight before asking."""
     flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK

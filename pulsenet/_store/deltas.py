@@ -1,4 +1,4 @@
-"""The latest deltas, which a node keeps in its weights folder while its host takes them.
+"""The latest deltas, which a node keeps beside its copies while its host takes them.
 
 They are a cache. A taker that finds none loads the whole version, and none outlasts a restart.
 """
@@ -38,8 +38,8 @@ def disk_use(folder: Path) -> int:
 class Deltas:
     """The shelf of deltas. Any thread may use it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._takers: dict[str, _Taker] = {}
         self._files: list[DeltaFile] = []  # Each starts where the one before ends.
         self._writers: list[DeltaWriter] = []
@@ -80,13 +80,13 @@ class Deltas:
 
     @contextmanager
     def writing(
-        self, base: bytes, layout: Layout, room: int, with_fingerprints: bool
+        self, folder: Path, base: bytes, layout: Layout, room: int, with_fingerprints: bool
     ) -> Iterator[DeltaWriter]:
         """A writer with its share of the room. What it has not finished is removed at the end."""
         with self._lock:
             room -= sum(each.room - each.size for each in self._writers if each.is_open)
             kinds = {k for t in self._takers.values() for k in t.kinds if with_fingerprints}
-            path = files.hidden(self._folder, SUFFIX)
+            path = files.hidden(folder, SUFFIX)
             writer = DeltaWriter(path, base, layout, min(room, most_bytes(layout)), kinds)
             self._writers.append(writer)
         try:

@@ -39,19 +39,23 @@ class Link:
 
     @property
     def target(self) -> Path | None:
+        """The copy's own path, which for one in memory is behind a second link."""
         if (stamp := self._stamp()) != self._known[0]:
             self._known = stamp, linked_copy(self._path.parent)
-        return self._known[1]
+        named = self._known[1]
+        return named.readlink() if named and named.is_symlink() else named
 
     def point_at(self, copy: Path | None) -> None:
         if copy is None:
             self._path.unlink(missing_ok=True)
         elif copy != self.target:
+            if not os.path.lexists(named := self._path.with_name(copy.name)) and named != copy:
+                named.symlink_to(copy)
             with files.temporary(self._path.parent) as link:
                 link.symlink_to(copy.name)
                 _forget_use(link)
                 link.replace(self._path)
-            self._known = self._stamp(), copy
+            self._known = self._stamp(), named
 
     def let_loads_finish(self, linked: Folder, new: Folder) -> None:
         """Wait, for a bounded time, until nobody is between the first file and the last."""

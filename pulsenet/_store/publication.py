@@ -104,7 +104,7 @@ def publish(
         )
         folder = replace(replica.copies.settle(stored.draft, record), checksums=stored.checksums)
         if not stored.patch and version not in store.whole_anchors():
-            folder.sync()  # Nothing else holds these weights.
+            replica.copies.sync(folder)  # Nothing else holds these weights.
         signed = sign_record(secret, record)
         chain.extend([signed])
         if chain.get(version) != signed:
@@ -146,7 +146,7 @@ def _store_patch(
     if collector.make_room(replica, likely + manifest, model).within_limit < manifest:
         collector.require_room(replica, manifest, model)  # Before the copy is made.
     draft = _draft(replica, source.layout, held)
-    deltas = held.enter_context(replica.writing_deltas(source.layout, likely))
+    deltas = held.enter_context(replica.writing_deltas(draft, likely))
     with patches.temporary() as path:
         made, residual = write_within(
             offer.budget, before, source, path, draft, on_progress, deltas

@@ -58,13 +58,14 @@ class Replica:
         channel: bytes,
         keeps_base: bool = False,
         max_disk: int | None = None,
+        spares_disk: bool = False,
     ) -> None:
         # With `keeps_base`, version 1's anchor stays for good, to make merged patches from.
-        self._data_dir, self._max_disk = data_dir, max_disk
+        self._data_dir, self._max_disk, self._spares_disk = data_dir, max_disk, spares_disk
         self._base = {BASE_VERSION} if keeps_base else set()
         self.in_demand: Set[Part] = set()  # What neighbours are downloading. Set it at any time.
         self.store = Store(data_dir / "store", channel)
-        self.copies, self.deltas = Copies(weights_dir), Deltas(weights_dir)
+        self.copies, self.deltas = Copies(weights_dir), Deltas()
         linked = min(self.copies.linked_version, self.store.chain.highest)
         position = home.read_position(data_dir)
         self.position = position.version or self._position_shown()
@@ -152,18 +153,18 @@ class Replica:
         return min(room.within_limit, room.beside_copies) - manifest
 
     @contextmanager
-    def writing_deltas(self, layout: Layout, reserved: int = 0) -> Iterator[DeltaWriter | None]:
+    def writing_deltas(self, draft: Draft, reserved: int = 0) -> Iterator[DeltaWriter | None]:
         """A writer for the pass from the current version to the next, if they have a taker.
 
         `reserved` is for a patch that is written meanwhile.
         """
-        base = self.current
+        base, layout, folder = self.current, draft.layout, draft.path.parent
         is_wanted = base and self.deltas.note_pass(base.record.state)
         if not (base and is_wanted and admits_deltas(base.folder.manifest.layout, layout)):
             yield None
             return
         room = self.room_for_deltas(layout) - reserved
-        with self.deltas.writing(base.record.state, layout, room, True) as writer:
+        with self.deltas.writing(folder, base.record.state, layout, room, True) as writer:
             yield writer
 
     def choices(self, is_cutting: bool = False) -> list[Kept]:
@@ -174,7 +175,10 @@ class Replica:
         return policy.choices_for_anchor(self.position, usual, self._base) if is_cutting else usual
 
     def draft(self, layout: Layout) -> Draft:
-        return self.copies.draft(layout, self.copy.folder.path if self.copy else None)
+        in_use = self.copy.folder.path if self.copy else None
+        # A copy that the store cannot rebuild must go to the disk in any case.
+        is_cache = self._spares_disk and not (in_use and not self.store.route_to(self.position))
+        return self.copies.draft(layout, in_use, may_use_memory=is_cache)
 
     def switch(self, record: Record, folder: Folder) -> None:
         """Hand out a verified folder from now on."""
@@ -182,7 +186,7 @@ class Replica:
         try:
             self.store.keep_manifest(record, folder.manifest)
             if not self.store.route_to(record.version):
-                folder.sync()
+                self.copies.sync(folder)
             home.save_position(self._data_dir, record.version)
             self.position = record.version
             if linked := self.current:

@@ -57,6 +57,7 @@ def leave(
 ) -> None:
     """Stop the node, and forget its channel. A trainer's signing key is kept, in a key file."""
     from pulsenet._store import home
+    from pulsenet._store.memory import annex_of
     from pulsenet_daemon import departure
 
     data, weights = chosen_folders(chosen)
@@ -76,6 +77,9 @@ def leave(
             stack.enter_context(home.occupy(data, "data"))
         if is_purged := purge and weights.is_dir():
             stack.enter_context(home.occupy(weights, "weights"))
+        elif weights.is_dir() and annex_of(weights).exists():
+            stack.enter_context(home.occupy(weights, "weights"))
+            departure.keep_weights(weights)
         if is_member:
             if identity is None:
                 home.set_identity_aside(data)

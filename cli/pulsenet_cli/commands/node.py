@@ -77,6 +77,8 @@ def _settings(chosen: Chosen) -> Settings:
         raise UsageError(f"{chosen['advertise'].origin} takes at most {most} addresses.")
     fields = {field: each.value for key, each in chosen.items() if (field := KEYS[key].field)}
     fields["data_dir"], fields["weights_dir"] = chosen_folders(chosen)
+    # A folder that the user names, or mounts in a container, must hold the files themselves.
+    fields["spares_disk"] = not (chosen["weights-dir"].value or fields.get("engine_path"))
     fields["name"] = fields["name"] or default_name()
     if fields["role"] == "trainer":
         fields["budget"] = chosen_budget(chosen)

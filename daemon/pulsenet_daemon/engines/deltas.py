@@ -29,7 +29,7 @@ class DeltaFiles:
 
     @asynccontextmanager
     async def between(self, old: Version, new: Version) -> AsyncIterator[DeltaFile]:
-        """Yield the file, which lies beside the two folders. Those of several steps are merged."""
+        """Yield the file, which lies beside the copies. Those of several steps are merged."""
         key = old.record.state, new.record.state
         if (chain := self._replica.deltas.between(*key)) is None:
             raise NoDeltaError(
@@ -54,7 +54,8 @@ class DeltaFiles:
     def _merge(self, chain: Sequence[DeltaFile], old: Version, new: Version) -> DeltaFile:
         layout, replica = new.folder.manifest.layout, self._replica
         room = replica.room_for_deltas(layout)
-        with replica.deltas.writing(old.record.state, layout, room, False) as writer:
+        folder = new.folder.path.parent
+        with replica.deltas.writing(folder, old.record.state, layout, room, False) as writer:
             write_merged(chain, writer)
             if not (file := writer.finish(new.record.state)):
                 raise NoDeltaError("The disk has no room to merge the deltas of several steps.")

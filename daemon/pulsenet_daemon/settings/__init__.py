@@ -30,8 +30,9 @@ class _Common:
         _DIR,
         "Where versions appear. It holds no secret, and may be on tmpfs.",
         required=True,
-        otherwise="DATA_DIR/weights",
+        otherwise="DATA_DIR/weights, with links into memory if two copies fit there",
     )
+    spares_disk: bool = False  # Copies may lie in memory, since nobody chose the weights folder.
     name: str = setting(
         Syntax("NAME", parser_of(check_name)),
         "What others call this node.",

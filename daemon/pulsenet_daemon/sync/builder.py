@@ -193,7 +193,7 @@ class Builder:
             and route.target.version > base.record.version
             and len(draft.missing) == draft.layout.segment_count
         )
-        with replica.writing_deltas(draft.layout) if is_step else nullcontext() as deltas:
+        with replica.writing_deltas(draft) if is_step else nullcontext() as deltas:
             if not deltas or _LEAST_CHANGE_BYTES * route.target.changed > deltas.room:
                 fill(recipe.make)
                 return

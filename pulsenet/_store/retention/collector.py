@@ -41,7 +41,7 @@ def collect_garbage(
         if needs_anchor(history, store.whole_anchors().keys(), store.patches.roots().keys()):
             try:
                 if not _cut(replica, replica.cut or Cut(current, set()), on_progress, must_wait):
-                    folder.sync()
+                    replica.copies.sync(folder)
             except BadDataError:
                 replica.mark_suspect()
                 return
@@ -188,7 +188,7 @@ def _drop_manifests_before(store: Store, first: int) -> None:
 
 def _collect(replica: Replica, kept: Kept) -> None:
     if replica.current and not kept.is_harmless:
-        replica.current.folder.sync()  # It may now be the only way to this version.
+        replica.copies.sync(replica.current.folder)  # It may now be the only way to this version.
     dense = replica.copy.record.dense_bytes if replica.copy else 0
     replica.store.collect(kept, replica.position, dense)
     replica.note_collected()

@@ -1,6 +1,7 @@
 """Measure a node's two folders against its limit, and against what the disk has left.
 
 Room for one more copy is always set aside, and a retired copy or a draft lies within that room.
+Copies in memory count as if they were on disk, where they may have to go at any time.
 Records do not count, since a node that dropped them could no longer check descent.
 """
 
@@ -57,9 +58,9 @@ def measure(
     limit = limit or default_limit(models, store.block_bytes)
     surplus, free = max(retired - to_come, 0), shutil.disk_usage(store.folder).free
     set_aside = max(to_come - retired - sum(map(files.disk_use, copies.drafts())), 0)
-    beside = shutil.disk_usage(copies.folder).free - set_aside
+    beside = shutil.disk_usage(copies.folder).free - set_aside - copies.spared_bytes()
     if store.folder.stat().st_dev == copies.folder.stat().st_dev:
         free = beside
-    cached = deltas.disk_use(copies.folder)
+    cached = sum(map(deltas.disk_use, copies.places))
     used = store.size() + sum(kept) + to_come + surplus + cached
     return Room(limit, limit - used, free, held, surplus, beside, cached)

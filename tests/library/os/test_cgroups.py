@@ -49,3 +49,14 @@ def test_the_memory_is_the_least_that_any_group_or_the_host_has(limit):
     assert cgroups.memory_bytes() == 5000
     limit(V1, {"memory/a/memory.limit_in_bytes": "7000\n"})
     assert cgroups.memory_bytes() == 7000
+
+
+def test_what_is_available_counts_a_groups_caches_as_free(limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(cgroups, "_MEMINFO", tmp_path / "meminfo")
+    limit("", {"meminfo": "MemTotal:  90 kB\nMemAvailable:  50 kB\nHugePages_Total: 0\n"})
+    assert cgroups.available_bytes() == 51_200
+    limit(V2, {"a/memory.max": "9000", "a/memory.stat": "anon 3000\nfile 5000\nshmem 1000\n"})
+    assert cgroups.available_bytes() == 5000
+    used = "total_cache 900\ntotal_rss 2000\ntotal_shmem 500\n"
+    limit(V1, {"memory/a/memory.limit_in_bytes": "7000", "memory/a/memory.stat": used})
+    assert cgroups.available_bytes() == 4500

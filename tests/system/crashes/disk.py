@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from annexes import ANNEX
+
 SECTOR = 512
+_PARENT = "PARENT"  # In a link's text, since each run is in another folder.
 
 
 class Write(NamedTuple):
@@ -102,13 +105,16 @@ class Disk:
         return tuple(self._entries(self.live, 0, Path()))
 
     def after_power_loss(self, chance, names=0, data=0):
-        """Each unsynced change of names, and each sector of data, survives at the given odds."""
+        """Each unsynced change of names, and each sector of data, survives at the given odds.
+
+        Nothing in the annex does, since it stands for memory.
+        """
         inodes = dict(self.synced)
         for inode, change in self.unsynced:
             for piece in _pieces(change, len(inodes[inode])):
                 if chance.random() < (names if isinstance(piece, Names) else data):
                     inodes[inode] = piece.onto(inodes[inode])
-        return tuple(self._entries(inodes, 0, Path()))
+        return tuple(e for e in self._entries(inodes, 0, Path()) if ANNEX not in e.path.parts)
 
     def _entries(self, inodes, folder, path):
         for name, inode in sorted(inodes[folder].items()):
@@ -134,7 +140,7 @@ def read_entry(parent, path):
     real = parent / path
     mode = real.lstat().st_mode
     if stat.S_ISLNK(mode):
-        return Entry(path, str(real.readlink()), mode)
+        return Entry(path, str(real.readlink()).replace(str(parent), _PARENT), mode)
     return Entry(path, None if stat.S_ISDIR(mode) else real.read_bytes(), mode)
 
 
@@ -146,7 +152,7 @@ def read_image(folder):
 def write_image(parent, image):
     for path, content, mode in image:
         if isinstance(content, str):
-            (parent / path).symlink_to(content)
+            (parent / path).symlink_to(content.replace(_PARENT, str(parent)))
             continue
         if content is None:
             (parent / path).mkdir()

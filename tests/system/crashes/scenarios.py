@@ -29,6 +29,11 @@ def stop(name):
     return lambda stage: stage.stop(name)
 
 
+async def restart_cleanly(stage):
+    await stage.stop(stage.scenario.victim, cleanly=True)
+    await stage.start(stage.scenario.victim)
+
+
 def publish(stage):
     return stage.publish()
 
@@ -52,6 +57,7 @@ FOLLOWING = [TRAINER, PEER, publish, rest]
 AWAY = [*FOLLOWING, publish, stop("peer"), *[publish] * 9]
 OFTEN = {"anchor_every": 2}
 FRUGAL = {"max_disk": 520_000}  # Two copies fit, and no anchor.
+IN_MEMORY = {"spares_disk": True}
 
 SCENARIOS = {
     "trainer-first": Scenario("trainer", [], FOLLOWING),
@@ -69,4 +75,9 @@ SCENARIOS = {
     "peer-merge": Scenario("peer", AWAY, [PEER, rest]),
     "peer-frugal": Scenario("peer", FOLLOWING, [publish], peer=FRUGAL),
     "peer-recover": Scenario("peer", [*FOLLOWING, publish], [recover, rest]),
+    "memory-first": Scenario("trainer", [TRAINER, PEER], [publish], IN_MEMORY),
+    "memory-publish": Scenario("trainer", [*FOLLOWING, publish], [publish], IN_MEMORY),
+    "memory-frugal": Scenario("trainer", [TRAINER, PEER], [publish] * 2, IN_MEMORY | FRUGAL),
+    "memory-follow": Scenario("peer", [*FOLLOWING, publish], [publish], peer=IN_MEMORY),
+    "memory-stop": Scenario("peer", FOLLOWING, [restart_cleanly, publish], peer=IN_MEMORY),
 }

@@ -12,6 +12,7 @@ from unittest import mock
 import trio
 from trio.testing import MockClock
 
+from annexes import annexes_in_data_folders
 from checkpoints import Run, files_of
 from inline_pool import InlinePool
 from pulsenet._format import control
@@ -69,9 +70,9 @@ class Stage:
             self.ticket = self.ticket or await invite(self.nodes["trainer"])
             self.nodes[name] = await self.cluster.peer(ticket=self.ticket, **self.scenario.peer)
 
-    async def stop(self, name):
+    async def stop(self, name, cleanly=False):
         self.witness.look()
-        await self.cluster.stop(self.nodes.pop(name))
+        await self.cluster.stop(self.nodes.pop(name), cleanly)
 
     async def publish(self):
         checkpoint = self.cluster.run.step()
@@ -146,6 +147,7 @@ def _repeatable(boot):
     for chance in random, trio._core._run._r:  # The second orders trio's tasks.
         chance.seed(0)
     stack = ExitStack()
+    stack.enter_context(annexes_in_data_folders())
     for name, value in {
         "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING": True,
         "pulsenet._os.pool._pool": InlinePool(),

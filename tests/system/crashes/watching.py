@@ -16,7 +16,7 @@ from pulsenet._os.mapping import Mapping
 from system.crashes.disk import Resize, Write, read_entry, read_image
 
 _ALIASES = {"replace": "rename", "remove": "unlink", "fdatasync": "fsync", "ftruncate": "truncate"}
-_CALLS = "open write pwrite truncate rename link symlink unlink mkdir rmdir fsync"
+_CALLS = "open write pwrite truncate rename link symlink unlink mkdir rmdir fsync chmod"
 
 
 class Mutation(NamedTuple):
@@ -98,6 +98,11 @@ class _Calls:
 
     def symlink(self, target, name, target_is_directory=False):
         self._create("symlink", self._inside(name), partial(self._os.symlink, target, name))
+
+    def chmod(self, name, mode, **options):
+        self._os.chmod(name, mode, **options)
+        if path := self._inside(name):
+            self._disk.modes[self._disk.find(path)] = read_entry(self._folder.parent, path).mode
 
     def link(self, source, name):
         old, new = self._inside(source), self._inside(name)

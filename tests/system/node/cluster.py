@@ -13,6 +13,7 @@ from pulsenet._checkpoint.source import open_all
 from pulsenet._format import control
 from pulsenet._format.ticket import decode_ticket
 from pulsenet._store import home
+from pulsenet._store.memory import Annex
 from pulsenet._views.base import open_base
 from pulsenet_daemon.node import Node
 from pulsenet_daemon.settings import Settings
@@ -67,10 +68,12 @@ class Cluster:
         self.network.path = path
         return up, down
 
-    async def stop(self, node):
+    async def stop(self, node, cleanly=False):
         scope, stopped = self._stops.pop(node)
         scope.cancel()
         await stopped.wait()
+        if cleanly:
+            vacate(node)
 
     async def publish(self, trainer, steps=1, folder=None, step=None, pause=0.1):
         for _ in range(steps):
@@ -108,7 +111,8 @@ class Cluster:
         scope, stopped = self._stops[node] = trio.CancelScope(), trio.Event()
 
         async def run(task_status):
-            with scope, open_base(settings.base, settings.include) as base:
+            with scope, open_base(settings.base, settings.include) as base, ExitStack() as process:
+                process.callback(node.replica.copies.annex.release)
                 if base:
                     node.trainer.base = base
                 async with self.network.open(name, node) as node.mesh.transport:
@@ -118,6 +122,12 @@ class Cluster:
 
         await self.nursery.start(run)
         return node
+
+
+def vacate(node):
+    """Do what a stopped node's process does last, unless it is killed."""
+    node.replica.copies.annex = Annex(node.settings.weights_dir)
+    node.vacate()
 
 
 async def ask(node, request, descriptors=None, tell=lambda note: None):

@@ -5,6 +5,7 @@
 
 import errno
 import os
+import random
 from collections import Counter
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,6 +13,7 @@ from pathlib import Path
 from stat import S_ISDIR
 from unittest import mock
 
+from annexes import ANNEX, annexes_in_data_folders
 from pulsenet._os.mapping import Mapping
 
 
@@ -19,6 +21,10 @@ class Disk:
     def __init__(self, chance):
         self._kind = chance.choice(["ext4", "ext4", "tmpfs", "overlay"])  # As the nodes are told.
         self._is_cached = chance.random() < 0.7  # Whether retired copies are still in memory.
+        self._odds_of_memory, self._chance = (
+            chance.choice([0, 0.6, 1]),
+            random.Random(chance.random()),
+        )
         self.touches = Counter()  # By file. They stand in for its times.
         self.writes_left = {}  # By folder, for those that are filling up.
 
@@ -46,6 +52,7 @@ class Disk:
             return window(mapping, *extent)
 
         with (
+            annexes_in_data_folders(lambda: self._chance.random() < self._odds_of_memory),
             mock.patch.object(Mapping, "window", limited_window),
             mock.patch.object(Mapping, "is_cached", lambda *_: self._is_cached),
             mock.patch.object(Path, "__truediv__", cache(Path.__truediv__)),  # For speed alone.
@@ -84,11 +91,14 @@ class Status:
 
 
 def bytes_in(folder):
+    """A copy in memory and its twin on disk count once."""
+    sizes = {}
     with os.scandir(folder) as entries:
-        return sum(
-            bytes_in(each) if each.is_dir(follow_symlinks=False) else os.lstat(each).st_size
-            for each in entries
-        )
+        for each in entries:
+            is_folder = each.is_dir(follow_symlinks=False)
+            sizes[each.name] = bytes_in(each) if is_folder else os.lstat(each).st_size
+    twins = sum(map(bytes_in, Path(folder).glob("weights/.v*"))) if ANNEX in sizes else 0
+    return sum(sizes.values()) - min(twins, sizes.get(ANNEX, 0))
 
 
 def contents(folder):

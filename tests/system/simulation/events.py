@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 import trio
 
+from annexes import ANNEX
 from checkpoints import flip_byte
 from memory_network import Bottleneck
 from pulsenet._format import control
 from pulsenet._os import lease
+from pulsenet._store.copies import version_of
 from system.simulation import upsets
 from system.simulation.disk import contents
 from system.simulation.lies import LIES, forgery
@@ -102,6 +104,12 @@ async def restart(world, promises):
         await world.a_while()
 
 
+async def lose_memory(world, promises):
+    async with (host := world.any_host()).stopped():
+        if promises.can_wipe(host):
+            shutil.rmtree(host.folder / ANNEX, ignore_errors=True)
+
+
 async def restart_in_a_transfer(world, promises):
     await _in_a_transfer(world, host := world.any_host())
     async with host.stopped():
@@ -154,7 +162,8 @@ async def limit_disk(world, promises):
     """Files take whole blocks, so this is from too little for two copies to nearly enough."""
     async with (host := world.any_host()).stopped():
         host.settings["max_disk"] = world.chance.randint(50_000, 150_000)
-        host.was_short_of_disk, host.unlimited = True, set(host.folder.glob("weights/v*"))
+        host.was_short_of_disk = True
+        host.unlimited = {version_of(path) for path in host.folder.glob("*/v*")}
     await publish_burst(world, promises)
     await world.a_while()
     async with host.stopped():
@@ -278,6 +287,7 @@ EVENTS = {  # Each with its weight.
     "freeze": (3, freeze),
     "restart": (5, restart),
     "restart in a transfer": (4, restart_in_a_transfer),
+    "lose what is in memory": (2, lose_memory),
     "join afresh": (3, join_afresh),
     "damage a copy": (5, damage_copy),
     "damage a copy silently": (4, partial(damage_copy, silently=True)),

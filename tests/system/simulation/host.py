@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 import trio
 
 from pulsenet import PulsenetError
-from system.node.cluster import ask
+from system.node.cluster import ask, vacate
 
 
 class Host:
@@ -15,7 +15,7 @@ class Host:
         self.folder = cluster.folder / name
         self.node, self._calls, self._switch = None, set(), trio.StrictFIFOLock()
         self.was_short_of_disk = False
-        self.unlimited = set()  # The copies that it built before its disk limit was set.
+        self.unlimited = set()  # The versions that it built before its disk limit was set.
         self._forget()
 
     def wipe(self):
@@ -29,7 +29,7 @@ class Host:
 
     async def start(self):
         start = self.cluster.trainer if self.name == "trainer" else self.cluster.peer
-        self.node = await start(self.name, **self.settings)
+        self.node = await start(self.name, spares_disk=True, **self.settings)
 
     @asynccontextmanager
     async def stopped(self):
@@ -40,6 +40,9 @@ class Host:
             await self.cluster.stop(node)
             while self._calls:
                 await trio.sleep(0.01)
+            node.replica.copies.annex.release()  # A call may have claimed it again.
+            if self.cluster.chance.random() < 0.4:
+                vacate(node)
             yield
             await self.start()
 

@@ -121,7 +121,7 @@ class Promises:
         self.world.trace.note(f"  {host.name} hands out {path.name}")
         self.require(2, version >= host.version, f"{host.name} went back to version {version}")
         host.version = version
-        is_new = path not in host.copies and path not in host.unlimited
+        is_new = path not in host.copies and version not in host.unlimited
         if is_new and (limit := host.settings.get("max_disk")):
             self.require(5, bytes_in(host.folder) <= limit, f"{host.name} is over its disk limit")
         host.copies.append(path)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import trio
 
+from annexes import ANNEX
 from pulsenet._format import control
 from pulsenet_daemon.trainer import keyfile
 
@@ -45,7 +46,7 @@ async def lose_trainer(world, promises):
 async def restore_trainer(world, promises):
     """It forks if it publishes before it hears from a peer."""
     trainer, backup = world.hosts[0], world.folder / f"backup-{world.chance.getrandbits(32)}"
-    shutil.copytree(trainer.folder, backup, ignore=shutil.ignore_patterns("weights"))
+    shutil.copytree(trainer.folder, backup, ignore=shutil.ignore_patterns("weights", ANNEX))
     damaged, head = dict(trainer.damaged), trainer.head
 
     def restore(folder):
