@@ -79,12 +79,17 @@ def report(options: argparse.Namespace) -> None:
     def steady(key: str, pick=median) -> list[float]:
         return [pick(step[key] for step in steps[WARMING_STEPS:]) for steps in runs.values()]
 
+    def first(*keys: str) -> list[float]:
+        return [sum(steps[0][key] for key in keys) for steps in runs.values()]
+
     print_table(
         [
             ("Figure", *runs, *["Ratio"] * bool(options.against), "Floor"),
             *(row(title, steady(key), "{:.3f} s", floor[key]) for key, title in ROWS.items()),
             row("The slowest of those steps", steady("all", max), "{:.3f} s"),
-            row("The first version", [steps[0]["all"] for steps in runs.values()], "{:.2f} s"),
+            row("The first version, until it is signed", first("blocked", "signed"), "{:.2f} s"),
+            row("Until the peer has verified it", first("verified"), "{:.2f} s"),
+            row("**To a verified peer**", first("blocked", "signed", "verified"), "{:.2f} s"),
             row("Written to disk in a step, in models", steady("written"), "{:.3f}"),
             row("Host memory that cannot be reclaimed, in models", steady("copies"), "{:.1f}"),
         ]

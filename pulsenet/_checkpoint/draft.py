@@ -63,6 +63,10 @@ class Draft:
     def missing(self) -> list[Segment]:
         return [segment for segment in self.layout.segments if not self._hashes[segment.number]]
 
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest(self.layout, b"".join(self._hashes))
+
     def fill(
         self,
         make: Make,
@@ -130,9 +134,14 @@ class Draft:
                 on_file(path, os.O_RDWR, files.write_at, segment.offset, buffer)
         self._hashes[segment.number] = made.hash
 
+    def write(self, segment: Segment, data: memoryview, segment_hash: bytes) -> None:
+        """As `put`, outside of `for_each`."""
+        self._check([segment.file])
+        self.put(segment, data, Made(segment_hash, patched=True))
+
     def finish(self, state: bytes) -> Manifest:
-        manifest = Manifest(self.layout, b"".join(self._hashes))
-        if manifest.state != state:
+        self._check(self._sizes)
+        if (manifest := self.manifest).state != state:
             raise BadDataError(f"The rebuilt weights do not have the hash {state.hex()[:12]}.")
         return manifest
 
@@ -160,7 +169,7 @@ class Draft:
     def _check(self, names: Iterable[str]) -> None:
         for name in sorted(names):
             has_faulted = name in self._mappings and self._mappings[name].has_faulted
-            if has_faulted or (self.path / name).stat().st_size != self._sizes[name]:
+            if has_faulted or _size_of(f"{self.path}/{name}") != self._sizes[name]:
                 self._spoilt.add(name)
             if name in self._spoilt:
                 raise BadDataError(
@@ -174,3 +183,7 @@ class Draft:
         present = scratch(segment.size, slot=1)
         on_file(path, os.O_RDWR, files.read_into, segment.offset, present)
         return digest(present) == segment_hash
+
+
+def _size_of(path: str) -> int:
+    return os.stat(path).st_size  # noqa: PTH116 (pathlib is too slow for each of many segments)

@@ -15,8 +15,10 @@ def bits_of(numbers: Iterable[int]) -> int:
 
 
 def numbers_in(bits: int) -> list[int]:
-    flags = np.unpackbits(np.frombuffer(as_bytes(bits), np.uint8), bitorder="little")
-    return list(map(int, np.flatnonzero(flags)))
+    first = max(lowest(bits), 0)
+    flags = np.unpackbits(np.frombuffer(as_bytes(bits >> first), np.uint8), bitorder="little")
+    numbers: list[int] = (np.flatnonzero(flags) + first).tolist()
+    return numbers
 
 
 def as_bytes(bits: int) -> bytes:

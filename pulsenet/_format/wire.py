@@ -53,6 +53,7 @@ class Hello(Tagged, frozen=True):
     addresses: Addresses
     revocations: Hash | None = None  # Equal sets need no exchange.
     revocation: Revocation | None = None  # Of the invitation that the receiver last showed.
+    has_bundles: bool = False  # It answers `GetBundle`.
 
 
 class Refusal(Tagged, frozen=True):
@@ -205,4 +206,15 @@ class GetUnsent(Tagged, frozen=True):
     among: bytes  # Little-endian bits, counted from `first`.
 
 
-Request = GetRecords | GetMerge | GetChunkList | GetChunk | GetSegment | GetUnsent
+class GetBundle(Tagged, frozen=True):
+    """Ask for the lowest of some segments, as many as fit in `most` bytes but at least one."""
+
+    part: Part
+    root: Hash  # The state hash.
+    first: Piece
+    among: bytes
+    most: Count
+    is_unsent: bool = False  # Only those that have gone to nobody yet.
+
+
+Request = GetRecords | GetMerge | GetChunkList | GetChunk | GetSegment | GetUnsent | GetBundle

@@ -1,6 +1,6 @@
 """Check bytes that this process has had before, at many times the speed of a hash.
 
-A checksum shows decay, and is no proof against forgery. So none is ever stored or sent.
+A checksum shows decay, and is no proof against forgery. So none is ever sent.
 """
 
 from xxhash import xxh3_64_intdigest

@@ -43,6 +43,23 @@ class Replay:
         origin, changes = self._trace(segment, self._patches)
         if origin:
             self._read_start(origin, buffer)
+        return self._patch(segment, buffer, origin, changes, deltas)
+
+    def advance(self, segment: Segment, buffer: memoryview) -> bytes:
+        """As `make`, in a buffer that holds the origin, just checked. Return the new hash."""
+        origin, changes = self._trace(segment, self._patches)
+        if origin and not changes:
+            return self.start.hash_of(origin)
+        return self._patch(segment, buffer, origin, changes, None).hash
+
+    def _patch(
+        self,
+        segment: Segment,
+        buffer: memoryview,
+        origin: Segment | None,
+        changes: list[tuple[Patch, int]],
+        deltas: DeltaWriter | None,
+    ) -> Made:
         expected, delta = self.start.hash_of(origin) if origin else b"", None
         if deltas and segment.tensor and not (origin and _is_same_place(origin, segment)):
             deltas.abandon()

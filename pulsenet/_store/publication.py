@@ -8,18 +8,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pulsenet._checkpoint.draft import Draft
-from pulsenet._checkpoint.source import Source, manifest_of
+from pulsenet._checkpoint.source import Source
 from pulsenet._errors import PulsenetError
 from pulsenet._format.blob import Blob
 from pulsenet._format.budget import NO_BUDGET, Budget
+from pulsenet._format.bundles import Bundle, bundle_bytes, bundled
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record, Signed, sign_record
 from pulsenet._os.blobfile import BlobFile
-from pulsenet._os.pool import OnProgress
+from pulsenet._os.pool import OnProgress, for_each, scratch
 from pulsenet._patch import nonfinite
-from pulsenet._patch.replay import Read, Replay
+from pulsenet._patch.replay import Replay
 from pulsenet._store.replica import Copy, Replica
 from pulsenet._store.retention import collector
 from pulsenet._store.retention.anchors import should_flag
@@ -171,32 +172,30 @@ def _store_whole(
             bad[segment] = count
         return segment_hash
 
+    def store_bundle(bundle: Bundle) -> dict[bytes, int]:
+        if has_room:
+            return store.pack(read_hashed, bundle, draft.write)
+        for segment in bundle.segments:
+            draft.write(segment, plain := scratch(segment.size), read_hashed(segment, plain))
+        return {}
+
     collector.require_room(replica, Manifest.size_of(layout), Extent.of(layout))
-    read: Read
-    storing, building = _half(on_progress, 0), _half(on_progress, 1)
-    if collector.make_room_for_anchor(replica, layout):
-        manifest, packed = store.pack(layout, read_hashed, storing)
-        source.check_unchanged()
+    has_room = collector.make_room_for_anchor(replica, layout)
+    draft, sizes = _draft(replica, layout, held), dict[bytes, int]()
+    bundles = bundled(layout.segments, bundle_bytes(layout))
+    for_each(bundles, store_bundle, on_progress, sizes.update)
+    source.check_unchanged()
+    manifest = draft.manifest
+    if has_room:
         store.add_anchor(version, manifest)
-        read = store.segment_reader(manifest)
-    else:
-        manifest, packed = manifest_of(layout, read_hashed, storing), packed_bytes(layout.segments)
-        source.check_unchanged()
-        read = source.read
     by_tensor = Counter[str]()
     for segment, count in bad.items():
         by_tensor[segment.tensor.name if segment.tensor else segment.file] += count
+    packed = sum(sizes.values()) if has_room else packed_bytes(layout.segments)
     fetched = packed + len(manifest.encode())
-    draft = _draft(replica, layout, held)
-    draft.fill(Replay(manifest, read, []).make, building)
     return _Stored(manifest, draft, None, fetched, layout.weights, by_tensor)
 
 
 def _draft(replica: Replica, layout: Layout, held: ExitStack) -> Draft:
     held.callback(replica.copies.abandon, draft := replica.draft(layout))
     return draft
-
-
-def _half(on_progress: OnProgress, which: int) -> OnProgress:
-    """Show two passes over the weights as one."""
-    return lambda done, total: on_progress((which * total + done) // 2, total)

@@ -88,9 +88,8 @@ def _checks(
         if store.chain.repair(version):
             on_bad_record(version)
 
-    for segment_hash in sorted(store.segments.hashes()):
-        size = store.segments.size_of([segment_hash])  # It counts twice, since it is unpacked too.
-        yield _Check(partial(store.segments.packed, segment_hash), size, _FILE_COST + size)
+    for run, size in store.segments.checks():
+        yield _Check(run, size, _FILE_COST + size)  # It counts twice, since it is unpacked too.
     for blobs in store.shelves:
         for version, root in sorted(blobs.roots().items()):
             if not (file := blobs.open(version, root, verify=False)):

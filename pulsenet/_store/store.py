@@ -6,7 +6,6 @@ last. Whatever is found damaged is dropped, and counted in `losses`.
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Set
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,22 +14,24 @@ import msgspec
 from pulsenet import _codec
 from pulsenet._errors import BadDataError
 from pulsenet._format.blob import Blob
+from pulsenet._format.bundles import Bundle
 from pulsenet._format.hashing import digest
 from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Part, holdings_of
-from pulsenet._format.layout import Layout, Segment
+from pulsenet._format.layout import Segment
 from pulsenet._format.manifest import Manifest, decode_manifest
+from pulsenet._format.pack import Packed
 from pulsenet._format.patch import Patch
 from pulsenet._format.record import Record
 from pulsenet._os import files
 from pulsenet._os.blobfile import BlobFile
-from pulsenet._os.pool import OnProgress, for_each, scratch
+from pulsenet._os.pool import scratch
 from pulsenet._patch.replay import Read
 from pulsenet._store.blobs import Blobs
 from pulsenet._store.chain import Chain
 from pulsenet._store.merges import Merges
 from pulsenet._store.planner import Route, Supply, plan
 from pulsenet._store.retention.policy import Extent, Kept
-from pulsenet._store.segments import Segments
+from pulsenet._store.segments import Segments, unpack
 
 log = logging.getLogger("pulsenet.store")
 
@@ -122,27 +123,28 @@ class Store:
 
     def pack(
         self,
-        layout: Layout,
         read_hashed: Callable[[Segment, memoryview], bytes],
-        on_progress: OnProgress,
-    ) -> tuple[Manifest, int]:
-        """Store every segment of a state, and return its manifest and packed size."""
-        packed: list[tuple[bytes, int]] = []
-        for_each(layout.segments, partial(self.pack_one, read_hashed), on_progress, packed.append)
-        manifest = Manifest(layout, b"".join(segment_hash for segment_hash, _ in packed))
-        return manifest, sum(dict(packed).values())
+        bundle: Bundle,
+        take_unpacked: Callable[[Segment, memoryview, bytes], None] | None = None,
+    ) -> dict[bytes, int]:
+        """Store a bundle's segments, and return the packed size of each by its hash.
 
-    def pack_one(
-        self, read_hashed: Callable[[Segment, memoryview], bytes], segment: Segment
-    ) -> tuple[bytes, int]:
-        """Store a segment, and return its hash and packed size."""
-        plain = scratch(segment.size)
-        segment_hash = read_hashed(segment, plain)
-        payload = self.segments.read(segment_hash, scratch(segment.size, slot=1))
-        if payload is None:
-            payload = _codec.pack(plain, segment.dtype)
-            self.segments.put(segment_hash, segment.size, payload)
-        return segment_hash, len(payload)
+        With `take_unpacked`, each is proved by unpacking it, and passed on with its hash.
+        """
+        sizes, new = {}, {}
+        for segment in bundle.segments:
+            plain, again = scratch(segment.size), scratch(segment.size, slot=1)
+            segment_hash = read_hashed(segment, plain)
+            if (payload := self.segments.read(segment_hash, again)) is None:
+                payload = _codec.pack(plain, segment.dtype)
+                new[segment_hash] = Packed(segment_hash, segment.size, payload)
+                if take_unpacked:
+                    unpack(payload, segment_hash, again)
+            if take_unpacked:
+                take_unpacked(segment, again, segment_hash)
+            sizes[segment_hash] = len(payload)
+        self.segments.put([*new.values()])
+        return sizes
 
     def add_anchor(
         self,
@@ -163,7 +165,7 @@ class Store:
 
     def whole_anchors(self) -> Mapping[int, Extent]:
         """The anchors that have all their segments. Cached, since each step asks several times."""
-        known = self.anchors.roots(), self.losses, (self.folder / "segments").stat().st_ctime_ns
+        known = self.anchors.roots(), self.losses, self.segments.stamp()
         if known != self._whole_when:
             held = self.segments.hashes()
             self._whole = {v: Extent.of(m.layout) for v, m in self._anchors() if _hashes(m) <= held}

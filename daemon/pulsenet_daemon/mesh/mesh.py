@@ -67,4 +67,5 @@ class Mesh:
             addresses=tuple(self.transport.addresses[: limits.ADDRESSES]),
             revocations=self.membership.revocations.summary,
             revocation=revocation,
+            has_bundles=True,
         )

@@ -152,9 +152,11 @@ class Builder:
                 try:
                     stopwatch.enter("fetch")
                     recipe = await self._gatherer.gather(route, draft.missing if draft else None)
-                    stopwatch.enter("build")
                     layout = recipe.replay.layout
                     draft = draft or await trio.to_thread.run_sync(self._replica.draft, layout)
+                    if route.start.is_remote:
+                        recipe = await self._gatherer.download(route, recipe, draft)
+                    stopwatch.enter("build")
                     await self._fill(draft, route, recipe)
                     return await trio.to_thread.run_sync(copies.settle, draft, target)
                 except UnavailableError as unavailable:

@@ -2,14 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import trio
 
-from pulsenet._checkpoint.draft import Made
+from pulsenet._checkpoint.draft import Draft, Made
 from pulsenet._checkpoint.seed import Seed
+from pulsenet._errors import BadDataError
 from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Part
 from pulsenet._format.layout import Segment
 from pulsenet._format.manifest import Manifest
@@ -19,11 +21,11 @@ from pulsenet._patch.replay import Read, Replay
 from pulsenet._store.planner import PACKED_SHARE, Kind, Route, Start, Supply
 from pulsenet._store.replica import Replica
 from pulsenet._store.retention.anchors import ANCHORS_KEPT
-from pulsenet._store.retention.collector import make_room_for_route
+from pulsenet._store.retention.collector import Allowance, make_room_for_route
 from pulsenet_daemon.mesh.neighbours import Neighbours
 from pulsenet_daemon.sync.carryover import worth_carrying
 from pulsenet_daemon.tasks import Activity, Changes
-from pulsenet_daemon.transfer.downloads import Downloads
+from pulsenet_daemon.transfer.downloads import Downloads, OnArrival
 
 log = logging.getLogger("pulsenet.node")
 
@@ -37,7 +39,8 @@ class UnavailableError(Exception):
 
 class Recipe(NamedTuple):
     replay: Replay
-    carried: dict[int, Replay]  # By segment: those that grow from an earlier download instead.
+    room: Allowance
+    carried: Mapping[int, Replay] = {}  # By segment: those that grow from an earlier download.
     after_making: Callable[[Segment], None] = lambda _: None
 
     def replay_of(self, segment: Segment) -> Replay:
@@ -71,7 +74,7 @@ class Gatherer:
         return Supply(self._replica.holdings, [each.holdings for each in neighbours], coming)
 
     async def gather(self, route: Route, missing: Sequence[Segment] | None) -> Recipe:
-        """Fetch what a route needs for the `missing` segments of its target, or for all if None."""
+        """Make room for the `missing` segments of a target, or for all, and fetch its patches."""
         copy, read = self._replica.copy, None
         if copy and route.start.kind is Kind.OWN_COPY:
             start, read = copy.folder.manifest, copy.folder.read
@@ -83,13 +86,20 @@ class Gatherer:
         room = await trio.to_thread.run_sync(make_room)
         patches = await self._patches(route.steps)
         replay = await trio.to_thread.run_sync(Replay, start, read or self._reader(start), patches)
-        if not route.start.is_remote:
-            return Recipe(replay, {})
-        wanted = replay.layout.segments if missing is None else missing
-        recipe = Recipe(replay, await self._carry_forward(route, wanted, room.spare_bytes))
-        rest = [segment for segment in wanted if segment.number not in recipe.carried]
-        await self._segments(route, replay, rest, room.spare_bytes)
-        return await trio.to_thread.run_sync(self._consuming, recipe) if room.is_tight else recipe
+        return Recipe(replay, room)
+
+    async def download(self, route: Route, recipe: Recipe, draft: Draft) -> Recipe:
+        """Fetch the start's segments that a draft needs. Most go into it as they arrive."""
+        replay, room, wanted = recipe.replay, recipe.room, draft.missing
+        carried = await self._carry_forward(route, wanted, room.spare_bytes)
+        recipe = recipe._replace(carried=carried)
+        rest = [segment for segment in wanted if segment.number not in carried]
+        if room.is_tight:  # The draft must wait, since it grows only as the downloads go.
+            await self._segments(route, replay, rest, room.spare_bytes, lambda *_: None)
+            return await trio.to_thread.run_sync(self._consuming, recipe)
+        on_arrival = await trio.to_thread.run_sync(_filling, draft, replay, rest)
+        await self._segments(route, replay, rest, room.spare_bytes, on_arrival)
+        return recipe
 
     def _consuming(self, recipe: Recipe) -> Recipe:
         """The recipe, removing each download once it is used, unless another segment needs it."""
@@ -202,7 +212,12 @@ class Gatherer:
         return await trio.to_thread.run_sync(assign)
 
     async def _segments(
-        self, route: Route, replay: Replay, wanted: Sequence[Segment], room: int
+        self,
+        route: Route,
+        replay: Replay,
+        wanted: Sequence[Segment],
+        room: int,
+        on_arrival: OnArrival,
     ) -> None:
         version, start = route.start.version, replay.start
         lacking = await self._activity.run(
@@ -211,7 +226,9 @@ class Gatherer:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_up, route.target.version, room)
             with self._activity.showing(f"Downloading version {version}") as on_progress:
-                is_whole = await self._downloads.segments(version, start, lacking, on_progress)
+                is_whole = await self._downloads.segments(
+                    version, start, lacking, on_progress, on_arrival
+                )
             nursery.cancel_scope.cancel()
         if not is_whole:
             raise UnavailableError([route.start])
@@ -252,6 +269,19 @@ class Gatherer:
                     version, spent = part.version, spent + record.patch.size
                     continue
             await changed.wait()
+
+
+def _filling(draft: Draft, replay: Replay, wanted: Sequence[Segment]) -> OnArrival:
+    """A call that makes a wanted segment from its origin, which spares unpacking that again."""
+    origins = ((replay.origin(segment), segment) for segment in wanted)
+    by_origin = {replay.start.hash_of(origin): segment for origin, segment in origins if origin}
+
+    def fill(origin_hash: bytes, plain: memoryview) -> None:
+        segment = by_origin[origin_hash]
+        with suppress(BadDataError):  # The sender is not to blame, and the pass will meet it again.
+            draft.write(segment, plain, replay.advance(segment, plain))
+
+    return fill
 
 
 def _bytes_among(manifest: Manifest, hashes: set[bytes]) -> int:

@@ -10,6 +10,7 @@ from itertools import accumulate
 import trio
 
 from pulsenet._errors import PulsenetError
+from pulsenet._format.bundles import bundle_bytes, bundled
 from pulsenet._format.holdings import MANIFEST, PATCH, Part
 from pulsenet._format.record import Record
 from pulsenet._os.pool import unwatched
@@ -64,6 +65,6 @@ async def _repair_anchor(replica: Replica, downloads: Downloads, record: Record)
         held = await trio.to_thread.run_sync(store.segments.hashes)
         missing = [each for each in manifest.layout.segments if manifest.hash_of(each) not in held]
         is_little = sum(each.size for each in missing) < record.dense_bytes / 2
-        if is_little and len(missing) <= _MOST_PIECES:
+        if is_little and len(bundled(missing, bundle_bytes(manifest.layout))) <= _MOST_PIECES:
             await downloads.segments(record.version, manifest, missing, unwatched)
             await trio.to_thread.run_sync(store.keep_if_whole, record, manifest)

@@ -54,7 +54,7 @@ class Demand:
 
 
 def _wanted(request: wire.Request | None) -> Part | None:
-    if isinstance(request, wire.GetChunkList | wire.GetChunk | wire.GetUnsent):
+    if isinstance(request, wire.GetChunkList | wire.GetChunk | wire.GetUnsent | wire.GetBundle):
         kind = SEGMENTS if request.part.kind == MANIFEST else request.part.kind
         return Part(kind, request.part.version) if kind in (PATCH, SEGMENTS) else None
     version = request.version if isinstance(request, wire.GetSegment) else None

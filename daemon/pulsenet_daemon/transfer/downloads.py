@@ -1,28 +1,35 @@
 """Bring patches, manifests and segments into the store. What is there already is not fetched."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 
 import trio
 
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format.bitsets import bits_of
 from pulsenet._format.blob import Blob
+from pulsenet._format.bundles import bundle_bytes, bundled
 from pulsenet._format.hashing import digest
 from pulsenet._format.holdings import MERGED, SEGMENTS, Part
 from pulsenet._format.layout import Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.merge import verify_merge
+from pulsenet._format.pack import Packed
 from pulsenet._format.wire import GetChunk, GetChunkList, GetMerge, GetSegment
 from pulsenet._os.blobfile import BlobFile
-from pulsenet._os.pool import OnProgress
+from pulsenet._os.pool import OnProgress, scratch
 from pulsenet._store.replica import Replica
+from pulsenet._store.segments import unpack
 from pulsenet_daemon.mesh.neighbours import PROBE_SECONDS, Neighbour, Neighbours
 from pulsenet_daemon.tasks import Changes
 from pulsenet_daemon.transfer.pieces import Transfer
 from pulsenet_daemon.transfer.scheduler import Scheduler
 
 _BLOBS_AT_ONCE = 8
+
+# Any thread may call it, with a segment's hash and its plain bytes, which it may change.
+OnArrival = Callable[[bytes, memoryview], None]
 
 
 class _Progress:
@@ -75,24 +82,37 @@ class Downloads:
             await self.take_stock()  # Neighbours can have them while they are applied here.
 
     async def segments(
-        self, version: int, manifest: Manifest, wanted: Iterable[Segment], on_progress: OnProgress
+        self,
+        version: int,
+        manifest: Manifest,
+        wanted: Iterable[Segment],
+        on_progress: OnProgress,
+        on_arrival: OnArrival = lambda *_: None,
     ) -> bool:
         """Download segments, and return whether all are in the store now."""
         segments, all_segments = self._store.segments, manifest.layout.segments
         held = await trio.to_thread.run_sync(segments.hashes)
         distinct = {manifest.hash_of(segment): segment for segment in wanted}
+        lacking = [segment for key, segment in distinct.items() if key not in held]
+        most = bundle_bytes(manifest.layout)
 
-        def take(piece: int, payload: bytes) -> None:
-            segment = all_segments[piece]
-            segments.put_checked(manifest.hash_of(segment), segment.size, payload)
+        def take(payloads: dict[int, bytes]) -> None:
+            bundle = []
+            for piece, payload in payloads.items():
+                key, size = manifest.hash_of(all_segments[piece]), all_segments[piece].size
+                unpack(payload, key, plain := scratch(size))
+                bundle.append(Packed(key, size, payload))
+                on_arrival(key, plain)
+            segments.put(bundle)
 
         transfer = Transfer(
             Part(SEGMENTS, version),
             manifest.state,
-            sizes={s.number: s.size + 1 for key, s in distinct.items() if key not in held},
+            sizes={segment.number: segment.size + 1 for segment in lacking},
             request=lambda piece: GetSegment(manifest.hash_of(all_segments[piece]), version),
             take=take,
             have=bits_of(s.number for s in all_segments if manifest.hash_of(s) in held),
+            bundle_bytes=most if len(bundled(lacking, most)) < len(lacking) else 0,
         )
         total = sum(segment.size + 1 for segment in distinct.values())
         with (progress := _Progress(total, on_progress)).counting(transfer, total):
@@ -160,7 +180,7 @@ class Downloads:
             blob.root,
             sizes={chunk: blob.extent(chunk)[1] for chunk in lacking},
             request=lambda chunk: GetChunk(part, blob.root, chunk, can_wait),
-            take=file.write_chunk,
+            take=lambda chunks: [*starmap(file.write_chunk, chunks.items())],
             have=(1 << blob.chunks) - 1 & ~bits_of(lacking),
         )
         with progress.counting(transfer, blob.size):
@@ -171,8 +191,8 @@ class Downloads:
     async def _chunk_list(self, part: Part, blob: Blob) -> bytes | None:
         found: list[bytes] = []
 
-        def take(_: int, hashes: bytes) -> None:
-            if digest(hashes) != blob.root:
+        def take(replies: dict[int, bytes]) -> None:
+            if digest(hashes := replies[0]) != blob.root:
                 raise BadDataError("A list of chunks does not match its hash.")
             found.append(hashes)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from pulsenet._format.bitsets import bits_of
+from pulsenet._format.bitsets import bits_of, numbers_in
 from pulsenet._format.holdings import Part
 from pulsenet._format.wire import Request
 from pulsenet_daemon.mesh.neighbours import Neighbour
@@ -18,14 +18,16 @@ class Transfer:
     root: bytes
     sizes: Mapping[int, int]  # Of each piece to get: the most that a reply may have.
     request: Callable[[int], Request]
-    take: Callable[[int, bytes], object]  # Checks and stores a piece, or raises `BadDataError`.
+    take: Callable[[dict[int, bytes]], object]  # Stores pieces, or raises `BadDataError`.
     have: int = 0
     is_prelude: bool = False  # A chunk list, which every node that has begun the part has.
+    bundle_bytes: int = 0  # The most that a bundle has, if any of the pieces can share one.
 
     asked: defaultdict[Neighbour, int] = field(default_factory=lambda: defaultdict(int))
     refused: defaultdict[Neighbour, int] = field(default_factory=lambda: defaultdict(int))
     unnamed: int = 0  # Requests under way for which the trainer chooses the piece.
     is_all_sent: bool = False  # The trainer has sent each piece to somebody.
+    taking: int = 0  # Calls of `take` that are running.
     done_bytes: int = 0
     error: OSError | None = None
     is_over: bool = False
@@ -49,13 +51,16 @@ class Transfer:
             pieces = self.wanted
         return (pieces or 0) & self.wanted & ~self.refused[neighbour]
 
-    def wants(self, piece: int) -> bool:
-        return not self.is_over and bool(self.wanted >> piece & 1)
+    def lacking(self, pieces: int) -> int:
+        return 0 if self.is_over else pieces & self.wanted
 
-    def note_taken(self, piece: int) -> None:
-        if self.wants(piece):
-            self.wanted &= ~(1 << piece)
-            self.have |= 1 << piece
-            self.done_bytes += self.sizes[piece]
+    def note_taken(self, pieces: int) -> None:
+        if new := self.lacking(pieces):
+            self.wanted &= ~new
+            self.have |= new
+            self.done_bytes += self.size_of(new)
             self.active_at = trio.current_time()
             self.rate = self.done_bytes / max(self.active_at - self._begun_at, 1e-6)
+
+    def size_of(self, pieces: int) -> int:
+        return sum(self.sizes[piece] for piece in numbers_in(pieces))

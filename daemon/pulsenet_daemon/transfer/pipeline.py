@@ -10,15 +10,24 @@ from typing import NamedTuple
 import trio
 
 from pulsenet._errors import BadDataError
-from pulsenet._format import messages
-from pulsenet._format.bitsets import as_bytes, lowest
-from pulsenet._format.wire import NOT_HELD, PIECE_NUMBER_BYTES, PIECES_PER_MESSAGE, GetUnsent
+from pulsenet._format import bundles, messages
+from pulsenet._format.bitsets import as_bytes, bits_of, lowest, numbers_in
+from pulsenet._format.wire import (
+    NOT_HELD,
+    PIECE_NUMBER_BYTES,
+    PIECES_PER_MESSAGE,
+    GetBundle,
+    GetUnsent,
+    Request,
+)
+from pulsenet._os.pool import WORKERS
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL, BreachError, LinkError, Stream
 from pulsenet_daemon.tasks import Changes
 from pulsenet_daemon.transfer.pieces import Transfer
 
-_MOST_BYTES = 12 << 20  # Under way. Segments count at their plain size.
+_MOST_BYTES = 24 << 20  # Under way, or being stored. Segments count at their plain size.
+_TAKERS = min(WORKERS, 4)  # Replies that are stored at once, while the next arrives.
 _MOST_REQUESTS = 256
 _TRIPS_AHEAD, _SECONDS_AHEAD = 3, 0.1
 # Under the lowest --max-upload, shared among all links, a reply is no slower than these.
@@ -30,9 +39,27 @@ _MEMORY_SECONDS = 60  # After which a slow neighbour gets another chance.
 
 class _Request(NamedTuple):
     transfer: Transfer
-    piece: int | None  # None if the neighbour is to choose.
+    pieces: int  # A bitset, which is empty if the neighbour is to choose.
     size: int
     time: float
+    is_bundle: bool
+
+    @property
+    def longest_reply(self) -> int:
+        if self.is_bundle:
+            return max(self.transfer.largest + bundles.ENTRY_BYTES, self.transfer.bundle_bytes)
+        return self.size if self.pieces else self.transfer.largest + PIECE_NUMBER_BYTES
+
+    def payloads_in(self, reply: bytes) -> dict[int, bytes]:
+        if self.is_bundle:
+            found = dict(bundles.decode_reply(reply))
+        elif self.pieces:
+            found = {lowest(self.pieces): reply}
+        else:
+            found = {int.from_bytes(reply[:PIECE_NUMBER_BYTES]): reply[PIECE_NUMBER_BYTES:]}
+        if not found.keys() <= self.transfer.sizes.keys():
+            raise BadDataError("A piece is none of those that were asked for.")
+        return found
 
 
 class Meter:
@@ -78,16 +105,22 @@ class Pipeline:
         due = (self._in_flight[0].size, now - self._due_since) if self._in_flight else (0, 0.0)
         return max(due, self.meter.last, key=lambda reply: reply[1])
 
-    def ask(self, transfer: Transfer, piece: int) -> None:
-        transfer.asked[self.neighbour] |= 1 << piece
-        self._queue(transfer, piece, transfer.sizes[piece], transfer.request(piece))
+    def ask(self, transfer: Transfer, first: int, among: int) -> int:
+        """Request a piece, with any later ones of `among` that go in its bundle. Return them."""
+        pieces, request = 1 << first, transfer.request(first)
+        if most := self._bundle_bytes(transfer):
+            pieces = bundles.first_bundle(among >> first << first, transfer.sizes.__getitem__, most)
+        if pieces != 1 << first:
+            request = GetBundle(transfer.part, transfer.root, *_window(pieces), most)
+        transfer.asked[self.neighbour] |= pieces
+        self._queue(transfer, pieces, transfer.size_of(pieces), request)
+        return pieces
 
     def ask_for_unsent(self, transfer: Transfer, among: int) -> None:
-        first = lowest(among)
-        bits = as_bytes(among >> first & (1 << PIECES_PER_MESSAGE) - 1)
         transfer.unnamed += 1
-        request = GetUnsent(transfer.part, transfer.root, first, bits)
-        self._queue(transfer, None, transfer.mean, request)
+        place, most = (transfer.part, transfer.root, *_window(among)), self._bundle_bytes(transfer)
+        request = GetBundle(*place, most, is_unsent=True) if most else GetUnsent(*place)
+        self._queue(transfer, 0, max(transfer.mean, most), request)
 
     async def run(self) -> None:
         while True:
@@ -96,7 +129,7 @@ class Pipeline:
                 try:
                     async with trio.open_nursery() as nursery:
                         nursery.start_soon(self._send, stream)
-                        await self._receive(stream)
+                        await self._receive(stream, nursery)
                 finally:
                     await stream.aclose()
             except* (BadDataError, BreachError) as offences:
@@ -110,17 +143,18 @@ class Pipeline:
     def give_up(self) -> None:
         self._unsent.clear()
         while self._in_flight:
-            self._settle(is_refused=True)
+            self._settle(self._in_flight.popleft(), 0)
 
     @property
     def _due_since(self) -> float:
         return max(self._in_flight[0].time, self._free_since)
 
-    def _queue(
-        self, transfer: Transfer, piece: int | None, size: int, request: messages.Message
-    ) -> None:
+    def _bundle_bytes(self, transfer: Transfer) -> int:
+        return transfer.bundle_bytes if self.neighbour.hello.has_bundles else 0
+
+    def _queue(self, transfer: Transfer, pieces: int, size: int, request: Request) -> None:
         transfer.active_at = now = trio.current_time()
-        self._in_flight.append(_Request(transfer, piece, size, now))
+        self._in_flight.append(_Request(transfer, pieces, size, now, type(request) is GetBundle))
         self._unsent.append(messages.encode(request))
         self.bytes_due += size
         self._asked.notify()
@@ -130,11 +164,11 @@ class Pipeline:
             await self._asked.until(lambda: bool(self._unsent))
             await stream.send(self._unsent.popleft())
 
-    async def _receive(self, stream: Stream) -> None:
+    async def _receive(self, stream: Stream, nursery: trio.Nursery) -> None:
+        takers = trio.Semaphore(_TAKERS)
         while True:
             await self._asked.until(lambda: bool(self._in_flight))
-            transfer, piece, size, _ = self._in_flight[0]
-            limit = transfer.largest + PIECE_NUMBER_BYTES if piece is None else size
+            limit = self._in_flight[0].longest_reply
             seconds = _PATIENCE_SECONDS + limit / _LEAST_BYTES_PER_SECOND
             with trio.move_on_after(seconds) as deadline:
                 reply = await stream.receive(limit, _PATIENCE_SECONDS)
@@ -143,30 +177,42 @@ class Pipeline:
             if reply != NOT_HELD:
                 self.meter.note(len(reply), trio.current_time() - self._due_since)
             self._free_since = trio.current_time()
-            if reply != NOT_HELD:
-                await _take(transfer, piece, reply)
-            self._settle(is_refused=reply == NOT_HELD)
+            if reply == NOT_HELD:
+                self._settle(self._in_flight.popleft(), 0)
+            else:
+                await takers.acquire()
+                nursery.start_soon(self._take, self._in_flight.popleft(), reply, takers)
 
-    def _settle(self, is_refused: bool) -> None:
-        transfer, piece, size, _ = self._in_flight.popleft()
-        self.bytes_due -= size
-        if piece is None:
-            transfer.unnamed -= 1
-            transfer.is_all_sent |= is_refused
+    async def _take(self, request: _Request, reply: bytes, takers: trio.Semaphore) -> None:
+        transfer, given = request.transfer, 0
+        transfer.taking += 1
+        try:
+            payloads = request.payloads_in(reply)
+            if lacking := transfer.lacking(pieces := bits_of(payloads)):
+                fresh = {piece: payloads[piece] for piece in numbers_in(lacking)}
+                await trio.to_thread.run_sync(transfer.take, fresh)
+                transfer.note_taken(lacking)
+            given = pieces
+        except OSError as error:
+            transfer.error = error
+        finally:
+            transfer.taking -= 1
+            takers.release()
+            self._settle(request, given)
+
+    def _settle(self, request: _Request, given: int) -> None:
+        transfer = request.transfer
+        self.bytes_due -= request.size
+        if request.pieces:
+            transfer.asked[self.neighbour] &= ~request.pieces
+            transfer.refused[self.neighbour] |= request.pieces & ~given
         else:
-            transfer.asked[self.neighbour] &= ~(1 << piece)
-            transfer.refused[self.neighbour] |= is_refused << piece
+            transfer.unnamed -= 1
+            transfer.is_all_sent |= not given
         self._changes.notify()
 
 
-async def _take(transfer: Transfer, piece: int | None, reply: bytes) -> None:
-    if piece is None:
-        piece, reply = int.from_bytes(reply[:PIECE_NUMBER_BYTES]), reply[PIECE_NUMBER_BYTES:]
-        if piece not in transfer.sizes:
-            raise BadDataError("A piece is none of those that were asked for.")
-    if transfer.wants(piece):
-        try:
-            await trio.to_thread.run_sync(transfer.take, piece, reply)
-            transfer.note_taken(piece)
-        except OSError as error:
-            transfer.error = error
+def _window(pieces: int) -> tuple[int, bytes]:
+    """The lowest of the pieces, and the bits of as many from there as a request may name."""
+    first = lowest(pieces)
+    return first, as_bytes(pieces >> first & (1 << PIECES_PER_MESSAGE) - 1)

@@ -57,6 +57,8 @@ class Scheduler:
         finally:
             transfer.is_over = True
             self.news.notify()
+            with trio.CancelScope(shield=True):  # The caller goes on to use what they write.
+                await self.changes.until(lambda: not transfer.taking)
 
     def feed(self, neighbour: Neighbour) -> Feed:
         """Announce each download to all, and each piece to those who might request it."""
@@ -175,14 +177,13 @@ class Scheduler:
             provider = providers[pipeline]
             pieces = picker.askable(provider, everyone)
             while pieces and pipeline.has_room and room > 0:
-                piece = picker.rarest(pieces, everyone)
-                pipeline.ask(transfer, piece)
-                provider.asked |= 1 << piece
-                pieces &= ~(1 << piece)
-                room -= transfer.sizes[piece]
+                asked = pipeline.ask(transfer, picker.rarest(pieces, everyone), pieces)
+                provider.asked |= asked
+                pieces &= ~asked
+                room -= transfer.size_of(asked)
             may_choose = provider.is_trainer and provider.is_spared and not transfer.is_all_sent
             if may_choose and not self._is_left_to_gateway(pipeline.neighbour, transfer):
                 among = picker.unspread(provider, everyone)
                 while transfer.unnamed < among.bit_count() and pipeline.has_room and room > 0:
                     pipeline.ask_for_unsent(transfer, among)
-                    room -= transfer.mean
+                    room -= max(transfer.mean, transfer.bundle_bytes)

@@ -8,9 +8,10 @@ from functools import partial
 import trio
 
 from pulsenet._errors import PulsenetError
-from pulsenet._format import limits, messages, wire
+from pulsenet._format import bundles, limits, messages, wire
 from pulsenet._format.bitsets import lowest
 from pulsenet._format.holdings import PATCH, Part
+from pulsenet._format.layout import Segment
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.mesh.neighbours import Neighbour
 from pulsenet_daemon.p2p.transport import LinkError, Pace, Stream
@@ -31,18 +32,18 @@ class Sent:
     def __init__(self) -> None:
         self._parts: dict[tuple[Part, bool], tuple[int, float]] = {}  # Oldest first.
 
-    def claim(self, request: wire.GetUnsent, is_near: bool) -> int | None:
-        """Choose a piece not yet sent. The node's own site counts apart, to get its own copy."""
-        key, now = (request.part, is_near), trio.current_time()
+    def claim(self, part: Part, is_near: bool, among: int, choose: Callable[[int], int]) -> int:
+        """Choose pieces not yet sent. The node's own site counts apart, to get its own copy."""
+        key, now = (part, is_near), trio.current_time()
         sent, when = self._parts.get(key, (0, now))
         sent = sent if now < when + _SENT_SECONDS else 0
-        if not (unsent := int.from_bytes(request.among, "little") << request.first & ~sent):
-            return None
+        if not (unsent := among & ~sent):
+            return 0
         self._parts.pop(key, None)
-        self._parts[key] = sent | 1 << lowest(unsent), now
+        self._parts[key] = sent | (chosen := choose(unsent)), now
         if len(self._parts) > _MOST_PARTS:
             del self._parts[next(iter(self._parts))]
-        return lowest(unsent)
+        return chosen
 
 
 class Uploader:
@@ -59,7 +60,7 @@ class Uploader:
                 is_bulk = _is_bulk(request)
                 async with turns[is_bulk]:
                     with self.demand.serving(neighbour, request):
-                        job = self._job(neighbour, request)
+                        job = await self._job(neighbour, request)
                         reply = await trio.to_thread.run_sync(job, limiter=self._threads[is_bulk])
                         await stream.send(reply, self._pace(request))
 
@@ -71,19 +72,44 @@ class Uploader:
         )
         return self._uplink.hurry if is_patch else self._uplink.share
 
-    def _job(self, neighbour: Neighbour, request: wire.Request | None) -> Callable[[], bytes]:
-        if isinstance(request, wire.GetUnsent):
-            if (piece := self._sent.claim(request, neighbour.is_near)) is not None:
-                return partial(self._answers.numbered, request.part, request.root, piece)
+    async def _job(self, neighbour: Neighbour, request: wire.Request | None) -> Callable[[], bytes]:
+        if isinstance(request, wire.GetBundle):
+            find = partial(self._answers.manifest, request.part.version, request.root)
+            if manifest := await trio.to_thread.run_sync(find, limiter=self._threads[True]):
+                pieces = self._bundle(neighbour, request, manifest.layout.segments)
+                return partial(self._answers.bundle, manifest, pieces)
+        elif isinstance(request, wire.GetUnsent):
+            if piece := self._sent.claim(request.part, neighbour.is_near, _among(request), _first):
+                return partial(self._answers.numbered, request.part, request.root, lowest(piece))
         elif request:
             return partial(self._answers.named, request)
         return lambda: wire.NOT_HELD
+
+    def _bundle(
+        self, neighbour: Neighbour, request: wire.GetBundle, segments: list[Segment]
+    ) -> int:
+        def choose(pieces: int) -> int:
+            most = min(request.most, bundles.MOST_BYTES)
+            return bundles.first_bundle(pieces, lambda piece: segments[piece].size, most)
+
+        among = _among(request) & (1 << len(segments)) - 1
+        if request.is_unsent:
+            return self._sent.claim(request.part, neighbour.is_near, among, choose)
+        return among and choose(among)
+
+
+def _among(request: wire.GetUnsent | wire.GetBundle) -> int:
+    return int.from_bytes(request.among, "little") << request.first
+
+
+def _first(pieces: int) -> int:
+    return pieces & -pieces
 
 
 def _is_bulk(request: wire.Request | None) -> bool:
     if isinstance(request, wire.GetChunk | wire.GetUnsent):
         return request.part.is_bulk
-    return isinstance(request, wire.GetSegment)
+    return isinstance(request, wire.GetSegment | wire.GetBundle)
 
 
 def _decoded(encoded: bytes) -> wire.Request | None:

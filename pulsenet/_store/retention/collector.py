@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pulsenet._errors import BadDataError
+from pulsenet._format.bundles import Bundle, bundle_bytes, bundled
 from pulsenet._format.layout import Layout, Segment
 from pulsenet._format.manifest import Manifest
 from pulsenet._os.pool import OnProgress, for_each
@@ -158,8 +159,8 @@ def _cut(
         on_progress(done, total)
         may_pause()
 
-    def pack(segment: Segment) -> None:
-        cut.packed.add(store.pack_one(folder.read_checked, segment)[0])
+    def pack(bundle: Bundle) -> None:
+        cut.packed.update(store.pack(folder.read_checked, bundle))
 
     def unpacked() -> list[Segment]:
         done, manifest = cut.packed & store.segments.hashes(), folder.manifest
@@ -173,7 +174,7 @@ def _cut(
     can_wait = can_wait and store.route_to(replica.position) is not None
     may_pause()
     try:
-        for_each(left, pack, report)
+        for_each(bundled(left, bundle_bytes(layout)), pack, report)
     except OSError:  # A quota does not show as a lack of free space, so make room for the next try.
         all_of_it, *less = replica.choices()
         _collect(replica, next((kept for kept in reversed(less) if kept.anchors), all_of_it))

@@ -15,7 +15,7 @@ _PATCHES_WITHOUT_ANCHOR, _FEWER_PATCHES = 48, (24, 6, 1, 0)
 
 
 class Extent(NamedTuple):
-    """A model's size. Each segment of an anchor is a file, which takes whole blocks."""
+    """A model's size. A segment of an anchor may be a file of its own, which takes whole blocks."""
 
     dense: int
     segments: int = 0

@@ -84,6 +84,11 @@ WIRE = [
         wire.GetUnsent(PATCH, ROOT, 8, b"\5"),
         {"type": "getunsent", "part": ["patch", 3, 0], "root": ROOT, "first": 8, "among": b"\5"},
     ),
+    (
+        wire.GetBundle(Part("segments", 3), ROOT, 8, b"\5", 1000, is_unsent=True),
+        {"type": "getbundle", "part": ["segments", 3, 0], "root": ROOT, "first": 8}
+        | {"among": b"\5", "most": 1000, "is_unsent": True},
+    ),
     (wire.GetRecords(1, 2), {"type": "getrecords", "first": 1, "last": 2}),
     (wire.Records((b"a", b"b")), {"records": [b"a", b"b"]}),
     (

@@ -9,6 +9,7 @@ import pytest
 import zstandard
 from blake3 import blake3
 from nacl.signing import SigningKey, VerifyKey
+from xxhash import xxh3_64_intdigest
 
 from checkpoints import Run, files_of, write_safetensors
 from library.format import golden
@@ -70,13 +71,29 @@ def manifest_of(layout, segments):
     )
 
 
+def stored_segments(folder):
+    """Each segment's plain size and payload, by its hash."""
+    found = {}
+    for path in folder.iterdir():
+        data = path.read_bytes()
+        if path.suffix != ".pack":
+            found[bytes.fromhex(path.name)] = struct.unpack_from("<I", data)[0], data[4:]
+            continue
+        index = data[: 4 + 52 * struct.unpack_from("<I", data)[0]]
+        assert hash_of(index).hex() == path.stem
+        for key, size, offset, length, checksum in struct.iter_unpack("<32sIIIQ", index[4:]):
+            found[key] = size, data[offset : offset + length]
+            assert xxh3_64_intdigest(found[key][1]) == checksum
+    return found
+
+
 def read_anchor(folder, manifest):
     end = 16 + struct.unpack_from("<I", manifest, 12)[0]
-    segments = []
+    segments, stored = [], stored_segments(folder)
     for segment_hash in pieces(manifest[end:], 32):
-        stored = (folder / segment_hash.hex()).read_bytes()
-        segments.append(bytearray(struct.unpack_from("<I", stored)[0]))
-        decode(stored[4:], memoryview(segments[-1]))
+        size, payload = stored[segment_hash]
+        segments.append(bytearray(size))
+        decode(payload, memoryview(segments[-1]))
     return manifest[16:end], segments
 
 

@@ -15,6 +15,7 @@ class Scenario(NamedTuple):
     during: list  # Steps of which every mutation is a point of failure.
     trainer: dict = {}  # noqa: RUF012
     peer: dict = {}  # noqa: RUF012
+    is_bundled: bool = False  # The model's segments count as small, and share packs.
 
     @property
     def other(self):
@@ -75,6 +76,10 @@ SCENARIOS = {
     "peer-merge": Scenario("peer", AWAY, [PEER, rest]),
     "peer-frugal": Scenario("peer", FOLLOWING, [publish], peer=FRUGAL),
     "peer-recover": Scenario("peer", [*FOLLOWING, publish], [recover, rest]),
+    "packs-join": Scenario("peer", [TRAINER, publish, publish], [PEER, rest], is_bundled=True),
+    "packs-collect": Scenario(
+        "peer", FOLLOWING + [publish] * 3, [publish, rest], OFTEN, is_bundled=True
+    ),
     "memory-first": Scenario("trainer", [TRAINER, PEER], [publish], IN_MEMORY),
     "memory-publish": Scenario("trainer", [*FOLLOWING, publish], [publish], IN_MEMORY),
     "memory-frugal": Scenario("trainer", [TRAINER, PEER], [publish] * 2, IN_MEMORY | FRUGAL),

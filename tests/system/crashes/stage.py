@@ -138,18 +138,19 @@ def perform(scenario, scene, play, boot="first"):
             nursery.cancel_scope.cancel()
         return result
 
-    with tempfile.TemporaryDirectory() as folder, timeless(), _repeatable(boot):
+    with tempfile.TemporaryDirectory() as folder, timeless(), _repeatable(scenario, boot):
         write_image(Path(folder), disk.image() + scene.other)
         return trio.run(main, Path(folder).resolve(), clock=MockClock(autojump_threshold=0))
 
 
-def _repeatable(boot):
+def _repeatable(scenario, boot):
     for chance in random, trio._core._run._r:  # The second orders trio's tasks.
         chance.seed(0)
     stack = ExitStack()
     stack.enter_context(annexes_in_data_folders())
     for name, value in {
         "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING": True,
+        "pulsenet._format.bundles._FEWEST": 1 if scenario.is_bundled else 64,
         "pulsenet._os.pool._pool": InlinePool(),
         "pulsenet._store.home.boot_id": lambda: boot,
         "time.monotonic": lambda: 0.0,

@@ -3,10 +3,10 @@
 import os
 from typing import NamedTuple
 
-from pulsenet._format.wire import PIECE_NUMBER_BYTES
 from pulsenet_daemon.p2p.transport import FETCH_PROTOCOL
 
 _LEAST_PIECE = 512  # Smaller replies are lists and statements, which may be asked for again.
+_FRAMING = 8  # A piece may have its number and its length in front.
 
 
 class Past(NamedTuple):
@@ -71,7 +71,7 @@ class Witness:
     def _overhear(self, sender, receiver, protocol, message):
         is_reply = (receiver, protocol) == (self._stage.scenario.victim, FETCH_PROTOCOL)
         if is_reply and len(message) >= _LEAST_PIECE and b"records" not in message[:30]:
-            self.fetched.add(message[PIECE_NUMBER_BYTES:])  # It may have its number in front.
+            self.fetched.add(message[_FRAMING:])
         return message
 
 

@@ -49,13 +49,13 @@ async def test_one_step_overtakes_an_anchor_and_the_second_waits_for_it(
 async def test_a_cut_gives_way_and_later_packs_only_the_rest(
     cluster, autojump_clock, nodes, monkeypatch
 ):
-    def pack_one(store, read, segment):
-        packed[segment.number] += 1
-        return real(store, read, segment)
+    def pack(store, read, bundle):
+        packed.update(segment.number for segment in bundle.segments)
+        return real(store, read, bundle)
 
-    trainer, packed, real = nodes[0], Counter(), Store.pack_one
+    trainer, packed, real = nodes[0], Counter(), Store.pack
     await cluster.stop(nodes[1])
-    monkeypatch.setattr(Store, "pack_one", pack_one)
+    monkeypatch.setattr(Store, "pack", pack)
     monkeypatch.setattr(pool, "_batches", lambda segments: ((s.size, [s]) for s in segments))
     monkeypatch.setattr(pool, "WORKERS", -2)  # No batch is ahead of the one that is reported.
     monkeypatch.setattr(

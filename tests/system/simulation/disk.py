@@ -25,6 +25,7 @@ class Disk:
             chance.choice([0, 0.6, 1]),
             random.Random(chance.random()),
         )
+        self._fewest_bundles = chance.choice([64, 2, 1])  # With fewer, segments share packs.
         self.touches = Counter()  # By file. They stand in for its times.
         self.writes_left = {}  # By folder, for those that are filling up.
 
@@ -53,6 +54,7 @@ class Disk:
 
         with (
             annexes_in_data_folders(lambda: self._chance.random() < self._odds_of_memory),
+            mock.patch("pulsenet._format.bundles._FEWEST", self._fewest_bundles),
             mock.patch.object(Mapping, "window", limited_window),
             mock.patch.object(Mapping, "is_cached", lambda *_: self._is_cached),
             mock.patch.object(Path, "__truediv__", cache(Path.__truediv__)),  # For speed alone.
