@@ -134,10 +134,20 @@ class Draft:
                 on_file(path, os.O_RDWR, files.write_at, segment.offset, buffer)
         self._hashes[segment.number] = made.hash
 
-    def write(self, segment: Segment, data: memoryview, segment_hash: bytes) -> None:
-        """As `put`, outside of `for_each`."""
-        self._check([segment.file])
-        self.put(segment, data, Made(segment_hash, patched=True))
+    def write(self, made: Sequence[tuple[Segment, bytes]], data: memoryview) -> None:
+        """Write segments with their hashes, from any thread. `data` has them end to end."""
+        runs: list[tuple[str, int, int]] = []  # Neighbours in a file take one call.
+        for segment, _ in made:
+            file, start, end = segment.file, segment.offset, segment.offset + segment.size
+            if runs and runs[-1][::2] == (file, start):
+                start = runs.pop()[1]
+            runs.append((file, start, end))
+        for file, start, end in runs:
+            self._check([file])
+            on_file(f"{self.path}/{file}", os.O_RDWR, files.write_at, start, data[: end - start])
+            data = data[end - start :]
+        for segment, segment_hash in made:
+            self._hashes[segment.number] = segment_hash
 
     def finish(self, state: bytes) -> Manifest:
         self._check(self._sizes)
@@ -169,7 +179,7 @@ class Draft:
     def _check(self, names: Iterable[str]) -> None:
         for name in sorted(names):
             has_faulted = name in self._mappings and self._mappings[name].has_faulted
-            if has_faulted or _size_of(f"{self.path}/{name}") != self._sizes[name]:
+            if has_faulted or (self.path / name).stat().st_size != self._sizes[name]:
                 self._spoilt.add(name)
             if name in self._spoilt:
                 raise BadDataError(
@@ -183,7 +193,3 @@ class Draft:
         present = scratch(segment.size, slot=1)
         on_file(path, os.O_RDWR, files.read_into, segment.offset, present)
         return digest(present) == segment_hash
-
-
-def _size_of(path: str) -> int:
-    return os.stat(path).st_size  # noqa: PTH116 (pathlib is too slow for each of many segments)

@@ -19,6 +19,12 @@ class Bundle(NamedTuple):
     segments: list[Segment]
     size: int
 
+    def shares_of(self, data: memoryview) -> Iterator[tuple[Segment, memoryview]]:
+        """Each segment with its own part of a buffer that holds them end to end."""
+        for segment in self.segments:
+            yield segment, data[: segment.size]
+            data = data[segment.size :]
+
 
 def bundle_bytes(layout: Layout) -> int:
     return min(MOST_BYTES, layout.dense_bytes // _FEWEST)

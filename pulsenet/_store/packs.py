@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from pulsenet._errors import BadDataError
-from pulsenet._format import bundles, pack
+from pulsenet._format import bundles, limits, pack
 from pulsenet._format.hashing import digest
 from pulsenet._format.pack import Entry, Packed
 from pulsenet._os import files
 
 SUFFIX = ".pack"
-_LONGEST_INDEX = pack.ENTRY.size * bundles.MOST_BYTES // bundles.ENTRY_BYTES
+_LONGEST_INDEX = pack.ENTRY.size * limits.SEGMENT_BYTES // bundles.ENTRY_BYTES
 
 
 class Packs:

@@ -174,9 +174,9 @@ def _store_whole(
 
     def store_bundle(bundle: Bundle) -> dict[bytes, int]:
         if has_room:
-            return store.pack(read_hashed, bundle, draft.write)
-        for segment in bundle.segments:
-            draft.write(segment, plain := scratch(segment.size), read_hashed(segment, plain))
+            return store.pack(read_hashed, bundle, draft)
+        shares = bundle.shares_of(plain := scratch(bundle.size))
+        draft.write([(segment, read_hashed(segment, share)) for segment, share in shares], plain)
         return {}
 
     collector.require_room(replica, Manifest.size_of(layout), Extent.of(layout))

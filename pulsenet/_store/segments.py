@@ -133,6 +133,8 @@ class Segments:
 
     def _read(self, segment_hash: bytes, buffer_of: Callable[[int], memoryview]) -> bytes | None:
         found = self._packs.read(segment_hash)
+        if not (found or os.access(f"{self._folder}/{segment_hash.hex()}", os.F_OK)):
+            return None  # The usual case in a cut, and several times quicker than a failed read.
         try:
             _, size, payload = found or self._read_single(segment_hash)
             if len(buffer := buffer_of(size)) != size:

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from pulsenet import _codec
+from pulsenet._checkpoint.draft import Draft
 from pulsenet._errors import BadDataError
 from pulsenet._format.blob import Blob
 from pulsenet._format.bundles import Bundle
@@ -125,25 +126,25 @@ class Store:
         self,
         read_hashed: Callable[[Segment, memoryview], bytes],
         bundle: Bundle,
-        take_unpacked: Callable[[Segment, memoryview, bytes], None] | None = None,
+        draft: Draft | None = None,
     ) -> dict[bytes, int]:
         """Store a bundle's segments, and return the packed size of each by its hash.
 
-        With `take_unpacked`, each is proved by unpacking it, and passed on with its hash.
+        With a `draft`, each is proved by unpacking it, which is also how the draft gets its bytes.
         """
-        sizes, new = {}, {}
-        for segment in bundle.segments:
-            plain, again = scratch(segment.size), scratch(segment.size, slot=1)
-            segment_hash = read_hashed(segment, plain)
-            if (payload := self.segments.read(segment_hash, again)) is None:
+        sizes, new, made, unpacked = {}, {}, [], scratch(bundle.size, slot=1)
+        for segment, share in bundle.shares_of(unpacked):
+            segment_hash = read_hashed(segment, plain := scratch(segment.size))
+            if (payload := self.segments.read(segment_hash, share)) is None:
                 payload = _codec.pack(plain, segment.dtype)
                 new[segment_hash] = Packed(segment_hash, segment.size, payload)
-                if take_unpacked:
-                    unpack(payload, segment_hash, again)
-            if take_unpacked:
-                take_unpacked(segment, again, segment_hash)
+                if draft:
+                    unpack(payload, segment_hash, share)
+            made.append((segment, segment_hash))
             sizes[segment_hash] = len(payload)
         self.segments.put([*new.values()])
+        if draft:
+            draft.write(made, unpacked)
         return sizes
 
     def add_anchor(

@@ -12,6 +12,7 @@ import trio
 from pulsenet._checkpoint.draft import Draft, Made
 from pulsenet._checkpoint.seed import Seed
 from pulsenet._errors import BadDataError
+from pulsenet._format.bundles import Bundle
 from pulsenet._format.holdings import MANIFEST, MERGED, PATCH, Part
 from pulsenet._format.layout import Segment
 from pulsenet._format.manifest import Manifest
@@ -272,14 +273,17 @@ class Gatherer:
 
 
 def _filling(draft: Draft, replay: Replay, wanted: Sequence[Segment]) -> OnArrival:
-    """A call that makes a wanted segment from its origin, which spares unpacking that again."""
+    """A call that makes wanted segments from their origins, which spares unpacking those again."""
     origins = ((replay.origin(segment), segment) for segment in wanted)
     by_origin = {replay.start.hash_of(origin): segment for origin, segment in origins if origin}
 
-    def fill(origin_hash: bytes, plain: memoryview) -> None:
-        segment = by_origin[origin_hash]
+    def fill(bundle: Bundle, plain: memoryview) -> None:
+        made = []
         with suppress(BadDataError):  # The sender is not to blame, and the pass will meet it again.
-            draft.write(segment, plain, replay.advance(segment, plain))
+            for origin, share in bundle.shares_of(plain):
+                segment = by_origin[replay.start.hash_of(origin)]
+                made.append((segment, replay.advance(segment, share)))
+            draft.write(made, plain)
 
     return fill
 

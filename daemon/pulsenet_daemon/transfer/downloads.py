@@ -9,10 +9,11 @@ import trio
 from pulsenet._errors import BadDataError, NewerFormatError
 from pulsenet._format.bitsets import bits_of
 from pulsenet._format.blob import Blob
-from pulsenet._format.bundles import bundle_bytes, bundled
+from pulsenet._format.bundles import Bundle, bundle_bytes, bundled
 from pulsenet._format.hashing import digest
 from pulsenet._format.holdings import MERGED, SEGMENTS, Part
 from pulsenet._format.layout import Segment
+from pulsenet._format.limits import SEGMENT_BYTES
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.merge import verify_merge
 from pulsenet._format.pack import Packed
@@ -28,8 +29,8 @@ from pulsenet_daemon.transfer.scheduler import Scheduler
 
 _BLOBS_AT_ONCE = 8
 
-# Any thread may call it, with a segment's hash and its plain bytes, which it may change.
-OnArrival = Callable[[bytes, memoryview], None]
+# Any thread may call it, with segments and their plain bytes, which it may change.
+OnArrival = Callable[[Bundle, memoryview], None]
 
 
 class _Progress:
@@ -97,13 +98,14 @@ class Downloads:
         most = bundle_bytes(manifest.layout)
 
         def take(payloads: dict[int, bytes]) -> None:
-            bundle = []
-            for piece, payload in payloads.items():
-                key, size = manifest.hash_of(all_segments[piece]), all_segments[piece].size
-                unpack(payload, key, plain := scratch(size))
-                bundle.append(Packed(key, size, payload))
-                on_arrival(key, plain)
-            segments.put(bundle)
+            for bundle in bundled(map(all_segments.__getitem__, payloads), SEGMENT_BYTES):
+                packed = []
+                for segment, share in bundle.shares_of(plain := scratch(bundle.size)):
+                    key, payload = manifest.hash_of(segment), payloads[segment.number]
+                    unpack(payload, key, share)
+                    packed.append(Packed(key, segment.size, payload))
+                segments.put(packed)
+                on_arrival(bundle, plain)
 
         transfer = Transfer(
             Part(SEGMENTS, version),
