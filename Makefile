@@ -2,7 +2,7 @@ PYTHON ?= python3
 TRACES ?= traces
 BIN := .venv/bin
 
-.PHONY: install demo test lint conformance packaging simulate crashes fuzz soak bench vllm gpu
+.PHONY: install demo test lint conformance packaging simulate crashes fuzz soak step bench vllm gpu
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ fuzz: .venv/installed-dev .venv/installed-fuzz
 
 soak: install
 	$(BIN)/python benchmarks/soak $(ARGS)
+
+step: install
+	$(BIN)/python benchmarks/step $(or $(ARGS),--gigabytes 1.5)
 
 bench: install
 	$(BIN)/python benchmarks/speed --traces '$(TRACES)' $(ARGS)

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))  # For th
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from nodes import print_table
-from speed import anchors, cores, link, pages, sizes, streaming, whole_nodes
+from speed import cores, link, pages, sizes, streaming, whole_nodes
 from speed.section import MAIN_TRACE, Options, Plot
 
 SECTIONS = {
@@ -27,8 +27,6 @@ SECTIONS = {
     "tiled": streaming.section,
     "pages": pages.section,
     "nodes": whole_nodes.section,
-    "anchor": anchors.section,
-    "tensors": whole_nodes.many_tensors,
     "link": link.section,
     "large": whole_nodes.large,
 }
@@ -45,7 +43,6 @@ def main() -> None:
     add("--scale", type=float, default=1, help="shrinks the work, but for the 269 MB model")
     add("--steps", type=int, default=3, help="timed steps, of which the median counts")
     add("--places", nargs="+", choices=["tmpfs", "disk"], default=["tmpfs", "disk"])
-    add("--tensors", type=int, nargs="+", default=[300, 18_000], metavar="N", help="for `tensors`")
     add("--largest", type=float, default=14, metavar="GB", help="for `large`, if the disk allows")
     add("--disk", type=Path, default=Path(tempfile.gettempdir()), help="a folder on a disk")
     add("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in memory")
@@ -55,7 +52,7 @@ def main() -> None:
     options = Options(**{k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()})
     if unknown := [name for name in names if name not in SECTIONS]:
         parser.error(f"There is no section {unknown[0]!r}. Choose from {', '.join(SECTIONS)}.")
-    if not 0 < options.scale <= 1 or min(options.steps, options.largest, *options.tensors) <= 0:
+    if not 0 < options.scale <= 1 or min(options.steps, options.largest) <= 0:
         parser.error("Every number must be above 0, and --scale at most 1.")
     if missing := [path for path in (options.disk, options.tmpfs) if not path.is_dir()]:
         parser.error(f"{missing[0]} is not a folder. Name one with --disk or --tmpfs.")

@@ -22,7 +22,6 @@ IDLE_SECONDS = 0.1
 
 class Step(NamedTuple):
     seconds: float  # From the call to `publish` until the peer has verified the version.
-    publishing: float
     phases: dict[str, float]
     cpu: list[float]  # The trainer's and the peer's, with the tidying that follows.
     writeback: float
@@ -48,14 +47,12 @@ class Pair:
         cpu, received = self._cpu_once_idle(), _status(self.nodes["Peer"]).bytes_received
         began = time.perf_counter()
         published = self._publisher.publish(self._checkpoint)
-        announced = time.perf_counter()
         self._subscriber.wait(published.version, timeout=TIMEOUT_SECONDS)
         verified, writeback = time.perf_counter(), seconds(os.sync)
         cpu = [now - then for then, now in zip(cpu, self._cpu_once_idle(), strict=True)]
         statuses = {name: _status(node) for name, node in self.nodes.items()}
         return Step(
             seconds=verified - began,
-            publishing=announced - began,
             phases={
                 f"{name}: {phase}": spent
                 for name, status in statuses.items()

@@ -16,7 +16,6 @@ class Options(NamedTuple):
     scale: float
     steps: int
     places: tuple[str, ...]
-    tensors: tuple[int, ...]
     largest: float
     disk: Path
     tmpfs: Path

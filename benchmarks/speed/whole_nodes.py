@@ -2,7 +2,6 @@
 
 import shutil
 from functools import cache
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,6 @@ from speed.limits import blake3_pass
 from speed.models import (
     Model,
     Shapes,
-    expert_shapes,
     shapes_of_7b,
     start_like_the_paper,
 )
@@ -24,7 +22,6 @@ SHARE_OF_FREE_SPACE = 0.8
 class Run(NamedTuple):
     label: Row
     size: int
-    first: Step  # Version 1, which travels as an anchor.
     step: Step
     hashing: float
     peaks: dict[str, int]
@@ -33,22 +30,6 @@ class Run(NamedTuple):
 def section(options: Options) -> Results:
     """From publish to a verified peer at 269 MB and 3 GB, with memory and phases."""
     yield from _tables(both_sizes(options), _usual_method(options))
-
-
-def many_tensors(options: Options) -> Results:
-    """The same bytes in 300 tensors and in 18,000."""
-    runs, fewest = [], {}
-    for model_bytes, number in product((590e6, 3e9), options.tensors):
-        shapes = expert_shapes(int(model_bytes / 2 * options.scale), number)
-        run = _measure(shapes, options.places[0], options)
-        ratio = run.step.seconds / fewest.setdefault(model_bytes, run.step.seconds)
-        label = run.label | {
-            "Tensors": f"{number:,}",
-            "Version 1": f"{run.first.seconds:.1f} s",
-            "Step / that with the fewest": f"{ratio:.2f}",
-        }
-        runs.append(run._replace(label=label))
-    yield from _tables(runs, _usual_method(options))
 
 
 def large(options: Options) -> Results:
@@ -85,12 +66,12 @@ def _measure(
 ) -> Run:
     model = Model(options.trace, start_like_the_paper(options.trace, 1 + options.steps), shapes)
     with on_loopback(model, place, options, saved_in) as pair:
-        first = pair.publish()
+        pair.publish()
         pair.step()  # From now on, each node has a retired copy to write over.
         steps = sorted((pair.step() for _ in range(options.steps)), key=lambda step: step.seconds)
         peaks = {name: node.peak_bytes() for name, node in pair.nodes.items()}
     label = {"Model": f"{size(model.size)}, {'tiled' if shapes else 'real'}", "Copies on": place}
-    return Run(label, model.size, first, steps[len(steps) // 2], blake3_pass(model), peaks)
+    return Run(label, model.size, steps[len(steps) // 2], blake3_pass(model), peaks)
 
 
 def _usual_method(options: Options) -> str:
@@ -114,7 +95,7 @@ def _tables(runs: list[Run], method: str) -> Results:
                 "Passes": f"{step.seconds / hashing:.1f}",
                 **{f"{name}'s memory": size(peak) for name, peak in peaks.items()},
             }
-            for label, _, _, step, hashing, peaks in runs
+            for label, _, step, hashing, peaks in runs
         ],
     )
     phases = dict.fromkeys(phase for run in runs for phase in run.step.phases)
@@ -127,6 +108,6 @@ def _tables(runs: list[Run], method: str) -> Results:
                 "CPU: trainer, peer": ", ".join(f"{spent:.2f}" for spent in step.cpu),
                 "Writeback": f"{step.writeback:.2f}",
             }
-            for label, _, _, step, *_ in runs
+            for label, _, step, *_ in runs
         ],
     )
