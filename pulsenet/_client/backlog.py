@@ -1,5 +1,7 @@
 """The one publish that may be under way, and its error until somebody has seen it."""
 
+import concurrent.futures.thread  # noqa: F401 (its hook must be registered before ours)
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -7,6 +9,18 @@ from concurrent.futures import Future, wait
 from pulsenet._client.publication import Published
 from pulsenet._errors import PulsenetError, WaitTimeoutError
 from pulsenet._format.control import Failure
+
+_awaited = set[threading.Thread]()
+
+
+def _finish_before_exit() -> None:
+    """Python ends its thread pools ahead of `atexit`, and a publish under way needs some."""
+    if getattr(sys, "last_type", None) is not KeyboardInterrupt:
+        for thread in _awaited.copy():
+            thread.join()
+
+
+threading._register_atexit(_finish_before_exit)  # type: ignore[attr-defined]
 
 
 class _Outcome(Future[Published]):
@@ -37,16 +51,22 @@ class Backlog:
                 outcome.set_result(work())
             except BaseException as error:
                 outcome.set_exception(error)
+            _awaited.discard(threading.current_thread())
 
         self._last = outcome
         # A daemon, so that Ctrl-C ends the process even if the node hangs.
         self._thread = threading.Thread(target=run, name="pulsenet-publish", daemon=True)
+        _awaited.add(self._thread)
         self._thread.start()
         return outcome
 
     def join(self) -> None:
         if self._last:
             wait([self._last])
+
+    def abandon(self) -> None:
+        """Let the program end without the publish under way."""
+        _awaited.difference_update({self._thread})
 
     def close(self) -> None:
         """Wait for the thread to end. If it frees tensors while Python exits, torch aborts."""

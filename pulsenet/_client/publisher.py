@@ -254,6 +254,7 @@ class Publisher(Handle):
         node, self._node, self._outbox, self._is_closed = self._node, None, None, True
         node = node if os.getpid() == self._process else None  # It is not a forked child's to stop.
         with ExitStack() as afterwards:
+            afterwards.callback(self._backlog.abandon)
             if node:
                 afterwards.callback(node.stop, has_failed)
             if is_patient:

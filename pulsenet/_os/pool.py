@@ -14,7 +14,9 @@ from pulsenet._os import cgroups, files, forks
 _WORKER_BYTES = 64_000_000  # The most that a thread's buffers, results and mapped pages take.
 # One for each core, as long as they fit in a quarter of the memory.
 WORKERS = max(min(cgroups.cores(), cgroups.memory_bytes() // 4 // _WORKER_BYTES), 1)
-RANK_WORKERS = min(WORKERS, 8)  # In a training process, of which a host may have one for each GPU.
+RANK_WORKERS = min(
+    WORKERS, 8
+)  # In a trainer or an engine, of which a host may have one for each GPU.
 _FILES_KEPT = 8  # Open in each thread.
 _SMALL_BYTES = 64 << 10  # With less work a call, threads lose more over the GIL than they gain.
 
@@ -83,11 +85,12 @@ def for_each(
     on_progress: OnProgress,
     take: Callable[[T], object] = lambda _: None,
     around: Callable[[list[S]], AbstractContextManager[object]] = nullcontext,
+    is_rank: bool = False,
 ) -> None:
     """Call `work` in threads, and `take` here with each result in order.
 
     A thread works through a batch of neighbouring segments, inside the context `around` it.
-    However it ends, no call is still running afterwards.
+    However it ends, no call is still running afterwards. A rank takes fewer threads than a node.
     """
     done, total = 0, sum(segment.size for segment in segments)
     running: deque[tuple[int, Future[list[T]]]] = deque()
@@ -115,7 +118,7 @@ def for_each(
     try:
         for size, batch in _batches(segments):
             running.append((size, _pool.submit(run, size, batch)))
-            if len(running) > WORKERS + 2:
+            if len(running) > (RANK_WORKERS if is_rank else WORKERS) + 2:
                 finish_oldest()
         while running:
             finish_oldest()

@@ -5,6 +5,7 @@ cannot make of those, it pulls through a socket, and the first rank puts each ra
 """
 
 import math
+import mmap
 import socket
 from bisect import bisect_right
 from collections import defaultdict
@@ -21,12 +22,13 @@ from pulsenet._checkpoint.socket_file import RANGE_BYTES, answer_pulls
 from pulsenet._errors import UsageError
 from pulsenet._format.changeset import Changeset
 from pulsenet._format.delta import MAGIC
-from pulsenet._os import files
 from pulsenet._torch.boxes import Box
 from pulsenet._torch.names import DTYPES
 from pulsenet._torch.ranks import Ranks
 from pulsenet._torch.shard_map import ShardMap, Share
 from pulsenet._torch.snapshot import Block, MemoryFile, Snapshot
+
+_LARGEST_SHARE = 1 / 4  # Of the file. The first rank and the node each hold a whole changeset.
 
 T = TypeVar("T")
 OpenFile = Callable[[], AbstractContextManager[int]]  # Each node that reads it needs its own.
@@ -42,20 +44,19 @@ class Assembly:
         # If not, the node reads the first rank's snapshot where it lies, and nothing crosses.
         self.is_spread = sizes != [_file_size(snapshot)] + [len(snapshot.prefix)] * len(sizes[1:])
         if self.is_spread:
-            ranks.on_first(partial(self._join, ranks.gather(snapshot.parts)))
-            self._word = math.gcd(*ranks.on_each(self._survey))
+            spare = ranks.on_first(partial(self._join, ranks.gather(snapshot.parts)))
+            self._word = math.gcd(*ranks.on_each(partial(self._survey, spare[ranks.rank])))
 
     def lend(self, base: bytes | None, use: Callable[[OpenFile, MemoryFile | None], T]) -> T:
         """The outcome of `use`, which the first rank calls with the file and its changeset."""
         ranks, snapshot = self._ranks, self._snapshot
         if not self.is_spread:
             return ranks.on_first(lambda: use(lambda: nullcontext(snapshot.file.descriptor), None))
-        shares = self._gather_shares(base)
+        changeset = self._gather_changeset(base)
 
         def lead() -> T:
             try:
                 assert self._file
-                changeset = _changeset(base, self._word, shares) if base and shares else None
                 return use(partial(_as_socket, self._file), changeset)
             finally:
                 for rank in range(1, ranks.count):
@@ -65,36 +66,50 @@ class Assembly:
             _supply(ranks, snapshot)
         return ranks.on_first(lead)
 
-    def _join(self, parts: list[list[Block]]) -> None:
+    def _join(self, parts: list[list[Block]]) -> list[set[int]]:
         self._file = _File(self._ranks, self._snapshot, parts)
+        return self._file.spare
 
-    def _survey(self) -> int:
-        self._map = ShardMap(self._snapshot)
+    def _survey(self, spare: set[int]) -> int:
+        self._map = ShardMap(self._snapshot, spare)
         return self._map.word
 
-    def _gather_shares(self, base: bytes | None) -> list[Share]:
-        """Each rank's share on the first, if all have one from the same base."""
+    def _gather_changeset(self, base: bytes | None) -> MemoryFile | None:
+        """The changeset on the first rank, if all have a share from the same base."""
         ranks, account, own = self._ranks, self._snapshot.copier.account, list[Share]()
 
-        def make() -> bytes | None:
-            if base and account:
-                own.append(self._map.share(account, self._word))
-            return base if own else None
+        def make() -> tuple[bytes | None, int]:
+            if not (base and account):
+                return None, 0
+            own.append(self._map.share(account, self._word))
+            return base, len(own[0].deltas)
 
-        bases = set(ranks.on_each(make))
-        return ranks.gather(own[0]) if own and bases == {base} else []
+        bases, sizes = zip(*ranks.on_each(make), strict=True)
+        most = _LARGEST_SHARE * _file_size(self._snapshot)
+        if not base or {*bases} != {base} or sum(sizes) > most:
+            return None
+        tables, made = ranks.gather(own[0]._replace(deltas=bytearray())), list[MemoryFile]()
+        ranks.on_first(lambda: made.append(_changeset(base, self._word, tables, sum(sizes))))
+        deltas = torch.from_numpy(np.frombuffer(own[0].deltas, np.uint8))
+        if not ranks.is_first:
+            if len(deltas):
+                ranks.send(deltas, 0)
+            return None
+        memory = torch.frombuffer(mmap.mmap(made[0].descriptor, 0), dtype=torch.uint8)
+        _, first, *others = memory.split_with_sizes([len(memory) - sum(sizes), *sizes])
+        first.copy_(deltas)
+        for rank, place in enumerate(others, 1):
+            if len(place):
+                ranks.receive(place, rank)
+        return made[0]
 
 
-def _changeset(base: bytes, word: int, shares: list[Share]) -> MemoryFile:
-    """The shares as one file. It empties the list, to free them."""
+def _changeset(base: bytes, word: int, shares: list[Share], room: int) -> MemoryFile:
+    """A file that starts with the shares' tables as one, and has room for their deltas."""
     checksums = np.sum([share.checksums for share in shares], axis=0)
     replaced = np.logical_or.reduce([share.replaced for share in shares])
     start = Changeset(base, word, checksums, replaced).encode() + MAGIC
-    file, offset = MemoryFile(start), len(start)
-    while shares:
-        files.write_at(file.descriptor, offset, deltas := shares.pop().deltas)
-        offset += len(deltas)
-    return file
+    return MemoryFile(start, len(start) + room)
 
 
 def _file_size(snapshot: Snapshot) -> int:
@@ -138,9 +153,11 @@ class _File:
         self._ranks, self._snapshot, self.size = ranks, snapshot, _file_size(snapshot)
         self._starts = [len(snapshot.prefix) + entry.offset for entry in snapshot.entries]
         self._holders: list[dict[Box, tuple[int, int]]] = [{} for _ in snapshot.entries]
+        self.spare = [set[int]() for _ in parts]  # The offsets of parts that another rank gives.
         for rank, own in enumerate(parts):
             for part in own:
-                self._holders[part.entry].setdefault(part.box, (rank, part.offset))
+                if self._holders[part.entry].setdefault(part.box, (rank, part.offset))[0] != rank:
+                    self.spare[rank].add(part.offset)
         for entry, holders in zip(snapshot.entries, self._holders, strict=True):
             if sum(box.volume for box in holders) != entry.weights:
                 raise UsageError(

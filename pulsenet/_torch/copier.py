@@ -66,7 +66,6 @@ class Copier:
         self._windows: dict[Hashable, Window] = {}
         self._earlier: dict[Hashable, torch.Tensor] = {}  # The mirror, by window.
         self._kept: dict[Hashable, torch.Tensor] = {}
-        self._found: list[_Found] = []
         self._writes: list[Future[None]] = []
         self.account: Account | None = None
 
@@ -80,11 +79,13 @@ class Copier:
     @contextmanager
     def filling(self) -> Iterator[None]:
         """The context for `copy`. Once it has ended, the tensors may change."""
+        self._pool = ThreadPoolExecutor(RANK_WORKERS, "pulsenet-snapshot")
         try:
             yield
             self._flush()
         finally:
-            self._earlier, self._windows, self._found = {}, {}, []
+            self._pool.shutdown(wait=False)
+            self._earlier, self._windows = {}, {}
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Give a contiguous view of the snapshot new values. The source may then change."""
@@ -122,11 +123,6 @@ class Copier:
     def _flush(self) -> None:
         for window in self._windows.values():
             window.flush()
-        # They are queued from here, as an executor takes no work once Python has begun to exit.
-        pool = ThreadPoolExecutor(RANK_WORKERS, "pulsenet-snapshot")
-        self._writes += [pool.submit(_write, each, self.account) for each in self._found]
-        pool.shutdown(wait=False)
-        self._found = []
 
     def _window(self, target: torch.Tensor, source: torch.Tensor) -> Window:
         if (kind := (source.device, target.dtype)) not in self._windows:
@@ -164,36 +160,45 @@ class Copier:
     def _take_from_device(self, window: Window, runs: Runs) -> None:
         """Its last copy waits for the device, and so for the others. Any stream may come next."""
         new = window.values
+        try:
+            found = self._compare(window, runs)
+        except torch.cuda.OutOfMemoryError:
+            found = None
+            self._give_mirror_up(new.device)
+        if found:  # At once, so that its pinned buffers are soon free for another window.
+            self._writes.append(self._pool.submit(_write, found, self.account))
+            return
+        self._note_replaced(runs)
+        for number, (run, values) in enumerate(zip(runs.views(), runs.split(new), strict=True), 1):
+            run.copy_(values, non_blocking=number < len(runs.bounds))
+
+    def _compare(self, window: Window, runs: Runs) -> _Found | None:
+        """Update the mirror, and fetch the changes unless they are too many or cannot be known."""
+        new = window.values
         key = new.device, new.dtype, runs.bounds
         if (mirror := self._earlier.pop(key, None)) is None:
             self._earlier.clear()  # The windows have shifted, and there is no room for two sets.
         old = _uploaded(runs, new) if mirror is None and self._is_filled else mirror
         indices = None if old is None else _differences(old, new)
-        if (mirror := self._clone(new) if mirror is None else mirror.copy_(new)) is not None:
-            self._kept[key] = mirror
-        if indices is not None and len(indices) <= _LARGEST_SHARE * len(new):
-            found = [each.to("cpu", non_blocking=True) for each in (indices.int(), new[indices])]
-            self._found.append(_Found(runs, found[0], found[1], window.sums().cpu()))
-            return
-        self._note_replaced(runs)
-        for number, (run, values) in enumerate(zip(runs.views(), runs.split(new), strict=True), 1):
-            run.copy_(values, non_blocking=number < len(runs.bounds))
+        if self._has_mirror:
+            self._kept[key] = new.clone() if mirror is None else mirror.copy_(new)
+        if indices is None or len(indices) > _LARGEST_SHARE * len(new):
+            return None
+        found = [each.to("cpu", non_blocking=True) for each in (indices.int(), new[indices])]
+        return _Found(runs, found[0], found[1], window.sums().cpu())
 
     def _note_replaced(self, runs: Runs) -> None:
         if self.account:
             width = runs.weights.itemsize
             self.account.replaced.extend([(a * width, b * width) for a, b in runs.bounds])
 
-    def _clone(self, values: torch.Tensor) -> torch.Tensor | None:
-        try:
-            return values.clone() if self._has_mirror else None
-        except torch.cuda.OutOfMemoryError:
-            self._has_mirror, self._kept = False, {}
+    def _give_mirror_up(self, device: torch.device) -> None:
+        if self._has_mirror:
+            self._has_mirror, self._kept, self._earlier = False, {}, {}
             log.warning(
-                f"{values.device} has no room for a mirror of the weights, so each publish reads "
-                "the old ones from the host. To skip the attempt, leave `mirror` out."
+                f"{device} has no room for a mirror of the weights, so each publish reads the old "
+                "ones from the host. To skip the attempt, leave `mirror` out."
             )
-            return None
 
 
 def _uploaded(runs: Runs, like: torch.Tensor) -> torch.Tensor:
@@ -211,7 +216,7 @@ def _write(found: _Found, account: Account | None) -> None:
     runs, new = found.runs, found.values.numpy()
     indices = runs.locate(found.indices.numpy())
     if account:
-        account.changes.append(Changes(indices, runs.weights[indices], new))
+        account.changes.append(Changes(indices, runs.weights[indices], new.copy()))
     runs.weights[indices] = new
     if not np.array_equal(runs.sums(), found.sums.numpy()):
         raise PulsenetError(

@@ -1,8 +1,10 @@
 """Patch a live model: first stage and check the changes while it runs, then only write them."""
 
+import math
 import mmap
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +17,13 @@ from pulsenet._errors import PulsenetError
 from pulsenet._format.delta import Delta, decode_deltas
 from pulsenet._format.safetensors import SUFFIX
 from pulsenet._os import files
-from pulsenet._os.pool import for_each, unwatched
+from pulsenet._os.pool import RANK_WORKERS, for_each, unwatched
 from pulsenet._torch.flat import bits
 from pulsenet._torch.names import DTYPES
 from pulsenet._torch.placement import Loader, Placement, address, addresses, place
-from pulsenet._torch.scatter import cast, put, upload
+from pulsenet._torch.scatter import beside, cast, put, upload
+
+_LARGEST_SHARE = 0.25  # Of the free memory of a GPU, which goes on serving meanwhile.
 
 
 class _Storage(NamedTuple):
@@ -38,7 +42,7 @@ class _Share(NamedTuple):
 
 
 class _Write(NamedTuple):
-    """All three are on one device."""
+    """The indices and values are on the storage's device, if that has room for them."""
 
     storage: torch.Tensor  # All of it, flat, as integers.
     indices: torch.Tensor
@@ -70,7 +74,7 @@ class Patcher:
     def stage(self, changes: Path, checksum: str, folder: Path, base: str, target: str) -> Staged:
         """Return the checked writes. `folder` holds `base`, and is read only if that is new."""
         data = _mapped(changes)
-        if blake3(data, max_threads=blake3.AUTO).hexdigest() != checksum:
+        if blake3(data, max_threads=RANK_WORKERS).hexdigest() != checksum:
             raise PulsenetError(f"{changes} is damaged.")
         known, self._state = self._state, None
         if known != base or not {each.address for each in self._storages} <= addresses(self._model):
@@ -84,7 +88,9 @@ class Patcher:
             if own := [(at, each) for name, at in placed for each in by_tensor.get(name, ())]:
                 shares.append(_Share(storage, own, sum(each.indices.nbytes for _, each in own)))
         checked: list[_Checked | None] = []
-        for_each(shares, _stage, unwatched, checked.append)
+        needed = 2 * sum(share.size for share in shares)  # Values take no more than indices.
+        has_room = not shares or needed <= _LARGEST_SHARE * _free_bytes(shares[0].storage.flat)
+        for_each(shares, partial(_stage, has_room), unwatched, checked.append, is_rank=True)
         writes = _unless_changed([each for each in checked if each])
         self._state = base
         return Staged(writes, target, sorted(by_tensor.keys() - self._taken))
@@ -92,8 +98,8 @@ class Patcher:
     @torch.inference_mode()
     def apply(self, staged: Staged) -> None:
         self._state = None
-        for write in staged.writes:
-            put(*write)
+        for storage, indices, values in staged.writes:
+            put(storage, beside(storage, indices), beside(storage, values))
         for device in {write.storage.device for write in staged.writes if write.storage.is_cuda}:
             torch.cuda.synchronize(device)
         self._state = staged.target
@@ -111,7 +117,7 @@ class Patcher:
 
 
 @torch.inference_mode()
-def _stage(share: _Share) -> _Checked | None:
+def _stage(has_room: bool, share: _Share) -> _Checked | None:
     """Move a storage's changes to its device, and there compare it with their old values."""
     flat, _, dtype, _ = share.storage
     kind = np.dtype(np.int32 if len(flat) < 2**31 else np.int64)
@@ -128,7 +134,12 @@ def _stage(share: _Share) -> _Checked | None:
     old = cast(upload(flat, olds)[0], dtype, flat)
     differs = (bits(flat).index_select(0, indices) != old).any()
     name = share.deltas[0][1].tensor
-    return _Checked(_Write(bits(flat), indices, cast(new, dtype, flat)), differs, name)
+    kept = (each if has_room else each.cpu() for each in (indices, cast(new, dtype, flat)))
+    return _Checked(_Write(bits(flat), *kept), differs, name)
+
+
+def _free_bytes(tensor: torch.Tensor) -> float:
+    return torch.cuda.mem_get_info(tensor.device)[0] if tensor.is_cuda else math.inf
 
 
 def _unless_changed(checked: list[_Checked]) -> list[_Write]:

@@ -27,8 +27,10 @@ def upload(like: torch.Tensor, *groups: Sequence[NDArray[Any]]) -> list[torch.Te
 
 
 def beside(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Host values on a tensor's device."""
-    return values if like.is_cpu else like.new_empty(values.shape, dtype=values.dtype).copy_(values)
+    """Values on a tensor's device, from the host unless they are there already."""
+    if like.is_cpu or not values.is_cpu:
+        return values
+    return like.new_empty(values.shape, dtype=values.dtype).copy_(values)
 
 
 def cast(values: torch.Tensor, dtype: torch.dtype, like: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Where a rank's snapshot lies in the whole file, and so what its changes are to the node."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,13 +23,14 @@ class Share(NamedTuple):
 
     checksums: NDArray[np.uint64]
     replaced: NDArray[np.bool_]
-    deltas: bytes
+    deltas: bytearray
 
 
 class ShardMap:
     """The snapshot in runs, each of which is a stretch of one segment. Offsets are in bytes."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, spare: Set[int]) -> None:
+        """`spare` has the offsets of the parts that are left to another rank."""
         self._memory = snapshot.memory.numpy()
         self._segments = [
             (entry, offset)
@@ -49,6 +50,8 @@ class ShardMap:
         in_file = there[run] + self._starts - here[run]
         self._numbers = firsts.searchsorted(in_file, "right") - 1  # Of each run's segment,
         self._offsets = in_file - firsts[self._numbers]  # and its place in that.
+        offsets = np.array([part.offset for part in snapshot.parts], np.int64)
+        self._is_own = ~np.isin(offsets[offsets.searchsorted(self._starts, "right") - 1], [*spare])
         # The widest word for a checksum that none of this rank's runs would split.
         self.word = int(np.gcd.reduce(np.concatenate([[4], lengths, self._offsets])))
 
@@ -61,7 +64,8 @@ class ShardMap:
         with ThreadPoolExecutor(RANK_WORKERS, "pulsenet-deltas") as pool:
             for numbers, sums in pool.map(lambda at: self._sums(at, word), self._pieces.tolist()):
                 np.add.at(checksums, numbers, sums)
-            return Share(checksums, replaced, b"".join(pool.map(self._encode, account.changes)))
+            deltas = bytearray().join(pool.map(self._encode, account.changes))
+        return Share(checksums, replaced, deltas)
 
     def _runs_between(self, start: int, stop: int) -> slice:
         first, last = self._starts.searchsorted([start, stop - 1], "right")
@@ -72,6 +76,7 @@ class ShardMap:
         runs = self._runs_between(start, start + _PIECE_BYTES)
         firsts = (self._starts[runs] - start) // word
         sums = np.add.reduceat(words * changeset.powers(word)[: len(words)], firsts)
+        sums *= self._is_own[runs]
         return self._numbers[runs], sums * changeset.shift(self._offsets[runs] // word - firsts)
 
     def _encode(self, changes: Changes) -> bytes:
@@ -81,6 +86,9 @@ class ShardMap:
         width = changes.new.itemsize
         offsets = changes.indices * width
         runs = self._starts.searchsorted(offsets, "right") - 1
+        if not (is_own := self._is_own[runs]).all():
+            changes = Changes(*(each[is_own] for each in changes))
+            offsets, runs = offsets[is_own], runs[is_own]
         indices = ((offsets - self._starts[runs] + self._offsets[runs]) // width).astype("<u4")
         numbers = self._numbers[runs]
         old, new = changes.old.view(f"<u{width}"), changes.new.view(f"<u{width}")

@@ -83,6 +83,7 @@ class Window:
         self._room = beside.new_empty(self._capacity + spare, dtype=dtype)
         self._weights = bits(memory[: len(memory) // width * width].view(dtype))
         self._bounds: list[tuple[int, int]] = []
+        self._stream: Any = None  # The CUDA stream that used it last.
 
     @property
     def values(self) -> torch.Tensor:
@@ -107,6 +108,7 @@ class Window:
 
     def flush(self) -> None:
         if self._filled:
+            self._follow_stream()
             self._take(self, Runs(self._weights, self._bounds))
         self._filled = 0
         self._bounds.clear()
@@ -123,8 +125,15 @@ class Window:
         square = padded.view(torch.int64).view(-1, side)
         return torch.cat([square.sum(1), square.sum(0)])
 
+    def _follow_stream(self) -> None:
+        """Order this use after the last. A generator may yield each tensor on another stream."""
+        last, self._stream = self._stream, _current_stream(self._room)
+        if last is not None and last != self._stream:
+            self._stream.wait_stream(last)
+
     def _fill(self, pieces: Many) -> None:
         """Pieces of one dtype share a CUDA kernel."""
+        self._follow_stream()
         sizes = [piece.numel() for piece in pieces]
         start, self._filled = self._filled, self._filled + sum(sizes)
         room = self._room[start : self._filled]
@@ -144,6 +153,10 @@ class Window:
                     targets.append(place.view(piece.shape) if piece.dim() > 1 else place)
                     sources.append(piece if is_cast else bits(piece))
             torch._foreach_copy_(targets, sources)
+
+
+def _current_stream(tensor: torch.Tensor) -> Any:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
 def _side(size: int) -> int:

@@ -87,7 +87,8 @@ class Writer:
         taken: list[Taken] = []
         for device in devices:
             torch.cuda.synchronize(device)
-        for_each(group, torch.inference_mode()(lambda b: work(b, targets)), unwatched, taken.append)
+        run = torch.inference_mode()(lambda batch: work(batch, targets))
+        for_each(group, run, unwatched, taken.append, is_rank=True)
         for device in devices:
             torch.cuda.synchronize(device)
         return fetched(taken)

@@ -111,6 +111,7 @@ def under_a_twentieth_of_an_fsdp2_model_crosses_to_rank_0():
 
 def the_changes_of_any_placement_arrive():
     line, grid = init_device_mesh("cpu", (COUNT,)), init_device_mesh("cpu", (2, 2))
+    halves = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
     tensors = {
         "columns": distribute_tensor(torch.randn(2101, 1003), line, [Shard(1)]),
         "middle": distribute_tensor(torch.zeros(30, 5, 71, dtype=torch.int8), line, [Shard(1)]),
@@ -118,6 +119,7 @@ def the_changes_of_any_placement_arrive():
         "one row": distribute_tensor(torch.randn(1, 301), line, [Shard(0)]),
         "blocks": distribute_tensor(torch.randn(71, 93), grid, [Shard(1), Shard(0)]),
         "copied": distribute_tensor(torch.randn(71, 93), grid, [Replicate(), Shard(0)]),
+        "on half": distribute_tensor(torch.randn(300, 93), halves["shards"], [Shard(0)]),
         "plain": torch.randn(777),
         "empty": torch.ones(0, 2),
     }
@@ -150,7 +152,8 @@ def on_another_base_all_tensors_go():
         ):
             upset()
             assert step(publisher, tensors) > MOST and step(publisher, tensors) < FEW
-        assert step(publisher, tensors, share=0.9) > MOST and step(publisher, tensors) < FEW
+        for share in 0.1, 0.9:
+            assert step(publisher, tensors, share=share) > MOST and step(publisher, tensors) < FEW
 
 
 def a_repeated_step_is_signed_once():

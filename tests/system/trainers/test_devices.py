@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import pulsenet
-from pulsenet._torch import batches, copier, stream, writer
+from pulsenet._torch import batches, copier, stream, window, writer
 from system.trainers import models
 from system.trainers.bits import bits
 from system.trainers.device import OnDevice, crossing, on_device
@@ -304,6 +304,41 @@ def test_a_full_device_gives_its_mirror_up(publisher, current, trained, monkeypa
         assert arrived(current) == bits(trained, BF16)
     assert bus.to_device == dense_bytes(trained)
     assert caplog.text.count("no room for a mirror") == 1
+
+
+def test_a_device_with_no_room_to_compare_moves_the_window_whole(
+    publisher, current, trained, monkeypatch
+):
+    def run_out(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    publisher.publish(on_device(trained), dtype="bf16")
+    train(trained)
+    monkeypatch.setattr(copier, "_differences", run_out)
+    assert crossing(publisher.publish, on_device(trained), dtype="bf16").to_host == dense_bytes(
+        trained
+    )
+    assert arrived(current) == bits(trained, BF16)
+
+
+def test_a_window_waits_for_the_stream_that_filled_it(publisher, monkeypatch):
+    """The streams are mocks."""
+
+    class Stream(str):
+        def wait_stream(self, other):
+            waits.append((self, other))
+
+    def gathered():
+        for name in "ab":
+            current.append(Stream(name))
+            yield name, OnDevice(torch.ones(9))
+            current.pop()
+
+    waits, current = [], [Stream("default")]
+    monkeypatch.setattr(window, "_current_stream", lambda _: current[-1])
+    for _ in range(2):  # The second goes straight into the snapshot.
+        publisher.publish(gathered())
+    assert waits == [("b", "a"), ("default", "b")]
 
 
 def test_neither_end_disturbs_a_deterministic_run(publisher, subscriber, trained):

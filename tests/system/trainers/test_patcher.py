@@ -1,6 +1,7 @@
 """The plug-in has all of a step on the device, which is simulated, before the pause."""
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -11,8 +12,15 @@ from pulsenet._torch.placement import Placement
 from system.trainers.device import Bus, OnDevice, crossing
 
 
-def test_nothing_crosses_in_the_pause_and_fused_tensors_share_each_wait(tmp_path, monkeypatch):
-    held, names = torch.zeros(100, 8), [f"expert.{number}" for number in range(100)]
+@pytest.fixture
+def held():
+    return torch.zeros(100, 8)
+
+
+@pytest.fixture
+def stage(held, tmp_path, monkeypatch):
+    """A call that stages one change in each row, and returns what crossed and how to apply it."""
+    names = [f"expert.{number}" for number in range(100)]
     save_file({name: torch.zeros(8).bfloat16() for name in names}, tmp_path / "a.safetensors")
     model = torch.nn.Module()
     model.register_buffer("fused", OnDevice(held))
@@ -23,9 +31,21 @@ def test_nothing_crosses_in_the_pause_and_fused_tensors_share_each_wait(tmp_path
     (path := tmp_path / "changes").write_bytes(listed)
 
     worker, staged = patcher.Patcher(model, None), []
-    bus = crossing(
-        lambda: staged.append(worker.stage(path, digest(listed).hex(), tmp_path, "", ""))
-    )
+
+    def work():
+        staged.append(worker.stage(path, digest(listed).hex(), tmp_path, "", ""))
+
+    return lambda: (crossing(work), lambda: worker.apply(*staged))
+
+
+def test_nothing_crosses_in_the_pause_and_fused_tensors_share_each_wait(held, stage):
+    bus, apply = stage()
     assert bus == Bus(to_host=1, to_device=100 * 8, waits=3) and not held.any()
-    assert crossing(worker.apply, *staged) == Bus()
+    assert crossing(apply) == Bus()
+    assert held[:, 3].all() and held.sum() == 100
+
+
+def test_changes_wait_on_the_host_if_the_device_is_nearly_full(held, stage, monkeypatch):
+    monkeypatch.setattr(patcher, "_free_bytes", lambda _: 3000)
+    assert crossing(stage()[1]).to_device == 100 * 8
     assert held[:, 3].all() and held.sum() == 100
