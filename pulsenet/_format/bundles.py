@@ -57,10 +57,12 @@ def encode_reply(payloads: Mapping[int, bytes]) -> bytes:
 
 
 def decode_reply(reply: bytes) -> Iterator[tuple[int, bytes]]:
-    end = 0
+    end, last = 0, -1
     while end < len(reply):
         if (start := end + _ENTRY.size) <= len(reply):
             piece, length = _ENTRY.unpack_from(reply, end)
         if start > len(reply) or (end := start + length) > len(reply):
             raise BadDataError("A bundle ends inside a piece.")
-        yield piece, reply[start:end]
+        if piece <= last or not length:
+            raise BadDataError("A bundle has a piece that is empty, or out of order.")
+        yield (last := piece), reply[start:end]

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +23,8 @@ class Packs:
         self._folder, self._on_loss, self._lock = folder, on_loss, threading.Lock()
         self._indexes: dict[str, bytes] = {}  # By the pack's name.
         self._homes: dict[bytes, str] = {}  # By the segment's hash. The oldest pack is the safest.
-        self._residents = Counter[str]()
+        self._live: dict[str, set[bytes]] = {}  # What each pack still offers. Oldest first.
+        self._torn = set[str]()
 
     def hashes(self) -> set[bytes]:
         """What the packs hold, once the folder has been looked at afresh."""
@@ -32,7 +32,7 @@ class Packs:
             with os.scandir(self._folder) as entries:
                 names = {each.name for each in entries if each.name.endswith(SUFFIX)}
             self._forget(self._indexes.keys() - names)
-            for name in sorted(names - self._indexes.keys()):
+            for name in sorted(names - self._indexes.keys() - self._torn):
                 if index := self._read_index(name):
                     self._learn(name, index)
             return set(self._homes)
@@ -42,9 +42,9 @@ class Packs:
         return {name: _hashes_in(index) for name, index in sorted(self._indexes.copy().items())}
 
     def find(self, segment_hash: bytes) -> tuple[str, Entry] | None:
-        name = self._homes.get(segment_hash, "")
-        index = self._indexes.get(name)
-        return (name, pack.entry_for(index, segment_hash)) if index else None
+        with self._lock:
+            name = self._homes.get(segment_hash)
+            return (name, pack.entry_for(self._indexes[name], segment_hash)) if name else None
 
     def read(self, segment_hash: bytes) -> Packed | None:
         """A segment whose payload is as it was written. A damaged one is removed."""
@@ -72,21 +72,18 @@ class Packs:
         """Stop offering a segment. Its room is free once its pack is empty, or has been trimmed."""
         with self._lock:
             if name := self._homes.pop(segment_hash, None):
-                self._residents[name] -= 1
-                if not self._residents[name]:
+                self._live[name].remove(segment_hash)
+                if not self._live[name]:
                     (self._folder / name).unlink(missing_ok=True)
-                    del self._indexes[name], self._residents[name]
+                    del self._indexes[name], self._live[name]
 
     def discard(self, damaged: bytes) -> None:
         """Drop a damaged segment, and any others in its pack that are damaged too."""
         if found := self.find(damaged):
             self._on_loss(self._folder / found[0])
             with suppress(OSError):
+                self.remove(damaged)
                 self.trim([found[0]], lambda segment_hash: segment_hash != damaged)
-            with self._lock:
-                if self._homes.get(damaged) == found[0]:  # The disk has refused.
-                    del self._homes[damaged]
-                    self._residents[found[0]] -= 1
 
     def check_index(self, name: str) -> None:
         """Write a pack anew if its index has decayed since that was read."""
@@ -126,24 +123,24 @@ class Packs:
                 length = pack.COUNT.size + min(count * pack.ENTRY.size, _LONGEST_INDEX)
                 if _name_of(index := files.read_at(descriptor, 0, length)) == name:
                     return index
-            path.unlink()
             self._on_loss(path)
+            try:
+                path.unlink()
+            except OSError:  # A disk that is read-only must not stop the start.
+                self._torn.add(name)
         return None
 
     def _learn(self, name: str, index: bytes) -> None:
-        self._indexes[name] = index
-        homeless = dict.fromkeys((h for h in _hashes_in(index) if h not in self._homes), name)
-        self._homes |= homeless
-        self._residents[name] += len(homeless)
+        self._indexes[name], self._live[name] = index, {*_hashes_in(index)}
+        self._homes |= {each: name for each in self._live[name] if each not in self._homes}
 
     def _forget(self, names: set[str]) -> None:
         """Take packs as gone. Others may have some of their segments."""
         if not (names := names & self._indexes.keys()):
             return
-        indexes = {name: index for name, index in self._indexes.items() if name not in names}
-        homes = {h: name for name in reversed(indexes) for h in _hashes_in(indexes[name])}
-        self._homes, self._residents = homes, Counter(homes.values())
-        self._indexes = indexes
+        for name in names:
+            del self._indexes[name], self._live[name]
+        self._homes = {each: name for name in reversed(self._live) for each in self._live[name]}
 
 
 def _read(descriptor: int, entry: Entry) -> Packed:

@@ -130,7 +130,7 @@ class Store:
     ) -> dict[bytes, int]:
         """Store a bundle's segments, and return the packed size of each by its hash.
 
-        With a `draft`, each is proved by unpacking it, which is also how the draft gets its bytes.
+        Each is proved by unpacking it, which is also how a `draft` gets its bytes.
         """
         sizes, new, made, unpacked = {}, {}, [], scratch(bundle.size, slot=1)
         for segment, share in bundle.shares_of(unpacked):
@@ -138,8 +138,7 @@ class Store:
             if (payload := self.segments.read(segment_hash, share)) is None:
                 payload = _codec.pack(plain, segment.dtype)
                 new[segment_hash] = Packed(segment_hash, segment.size, payload)
-                if draft:
-                    unpack(payload, segment_hash, share)
+                unpack(payload, segment_hash, share)
             made.append((segment, segment_hash))
             sizes[segment_hash] = len(payload)
         self.segments.put([*new.values()])

@@ -5,6 +5,7 @@ More would arrive no sooner, and would hold pieces that another neighbour could 
 
 import math
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
 import trio
@@ -52,12 +53,13 @@ class _Request(NamedTuple):
 
     def payloads_in(self, reply: bytes) -> dict[int, bytes]:
         if self.is_bundle:
-            found = dict(bundles.decode_reply(reply))
+            found = dict(islice(bundles.decode_reply(reply), PIECES_PER_MESSAGE))
         elif self.pieces:
             found = {lowest(self.pieces): reply}
         else:
             found = {int.from_bytes(reply[:PIECE_NUMBER_BYTES]): reply[PIECE_NUMBER_BYTES:]}
-        if not found.keys() <= self.transfer.sizes.keys():
+        asked = {*numbers_in(self.pieces)} if self.pieces else self.transfer.sizes.keys()
+        if not found.keys() <= asked:
             raise BadDataError("A piece is none of those that were asked for.")
         return found
 

@@ -34,3 +34,9 @@ def test_a_reply_is_numbered_payloads_and_a_cut_one_is_refused():
     for length in {*range(1, len(reply))} - {10}:
         with pytest.raises(BadDataError, match="ends inside"):
             dict(bundles.decode_reply(reply[:length]))
+
+
+@pytest.mark.parametrize("payloads", [{7: b""}, {7: b"a", 6: b"b"}])
+def test_a_reply_with_an_empty_or_misplaced_piece_is_refused(payloads):
+    with pytest.raises(BadDataError, match="empty, or out of order"):
+        dict(bundles.decode_reply(bundles.encode_reply(payloads)))

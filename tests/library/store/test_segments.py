@@ -135,3 +135,21 @@ def test_a_pack_goes_with_its_last_segment(tmp_path, segments):
         assert readable(segments) == HASHES[count:]
         segments.remove(segment_hash)
     assert not [*tmp_path.iterdir()]
+
+
+def test_a_removed_segment_stays_removed_when_another_pack_goes(tmp_path, segments):
+    segments.put([Packed(bytes([n]) * 32, 1, b"\0a") for n in range(2)])
+    (other,) = tmp_path.iterdir()
+    segments.put(BUNDLE)
+    segments.remove(HASHES[0])
+    other.unlink()
+    assert segments.hashes() == {*HASHES[1:]}
+
+
+def test_a_torn_pack_on_a_read_only_disk_is_one_loss(tmp_path, lost, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "read-only")
+
+    (tmp_path / "torn.pack").touch()
+    monkeypatch.setattr(type(tmp_path), "unlink", refuse)
+    assert (Segments(tmp_path, lost.append).hashes(), len(lost)) == (set(), 1)
