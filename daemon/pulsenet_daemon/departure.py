@@ -5,14 +5,18 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from pulsenet._errors import BadDataError
 from pulsenet._os import files, lease
 from pulsenet._os.control_socket import SOCKET
+from pulsenet._os.pool import unwatched
+from pulsenet._patch.replay import Replay
 from pulsenet._store import home, invitations, store
 from pulsenet._store.chain import Chain
 from pulsenet._store.copies import Copies
 from pulsenet._store.home import Identity
 from pulsenet._store.link import SGLANG, linked_copy
 from pulsenet._store.place import PLACE
+from pulsenet._store.replica import Replica
 from pulsenet_daemon.engines import origin
 from pulsenet_daemon.trainer import keyfile
 
@@ -54,9 +58,26 @@ def forget(data: Path) -> None:
     home.mark_recovered(data)
 
 
-def keep_weights(weights: Path) -> None:
-    """Move the last version to the disk, if a node that was killed has left it in memory."""
-    Copies(weights).vacate()
+def keep_weights(data: Path, weights: Path, channel: bytes) -> None:
+    """Put the last version on disk, while the store that can rebuild it is still there."""
+    replica = Replica(data, weights, channel)
+    store = replica.store
+    try:
+        replica.inspect(unwatched)
+        route = None if replica.current else store.route_to(replica.position)
+        if route and (start := store.anchor(route.start.version)):
+            patches = [patch for step in route.steps if (patch := store.patch(step))]
+            replay = Replay(start, store.segment_reader(start), patches)
+            (draft := replica.draft(replay.layout)).fill(replay.make, unwatched, only_try=True)
+            replica.switch(route.target, replica.copies.settle(draft, route.target))
+    except BadDataError:  # Nothing sound is left to keep.
+        pass
+    finally:
+        replica.vacate()
+
+
+def has_weights_on_disk(weights: Path) -> bool:
+    return (copy := linked_copy(weights)) is not None and copy.is_dir() and not copy.is_symlink()
 
 
 def purge(weights: Path) -> dict[Path, list[str]]:

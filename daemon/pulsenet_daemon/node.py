@@ -5,7 +5,7 @@ from functools import partial
 
 import trio
 
-from pulsenet._os import files
+from pulsenet._errors import PulsenetError
 from pulsenet._store.home import Identity
 from pulsenet._store.replica import Replica
 from pulsenet_daemon.api.handlers import Handlers
@@ -25,7 +25,7 @@ from pulsenet_daemon.sync.heads import Heads
 from pulsenet_daemon.sync.journal import Journal
 from pulsenet_daemon.sync.merge_requests import MergeRequester
 from pulsenet_daemon.sync.reconciler import Reconciler
-from pulsenet_daemon.tasks import Activity, Changes
+from pulsenet_daemon.tasks import Activity, Changes, explained
 from pulsenet_daemon.trainer.merges import serve_requests
 from pulsenet_daemon.trainer.publication import Trainer
 from pulsenet_daemon.transfer.downloads import Downloads
@@ -129,9 +129,11 @@ class Node:
     def vacate(self) -> None:
         """Give back the memory that the copies take, once the node has stopped running."""
         try:
-            self.replica.copies.vacate()
-        except OSError as error:
-            log.warning("The weights stay in memory. %s", files.explain(error))
+            with explained():
+                for copy in self.replica.vacate():
+                    log.warning("%s stays in memory, since it is held or damaged.", copy)
+        except PulsenetError as error:
+            log.warning("The last version stays in memory. %s", error)
 
     async def admit(self, stream: Stream, own_id: str, peer_id: str, dialled: bool) -> Admitted:
         return await self.mesh.admission.admit(stream, own_id, peer_id, dialled)

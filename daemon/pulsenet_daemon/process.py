@@ -23,7 +23,7 @@ from pulsenet._format.invitation import check_name
 from pulsenet._format.ticket import Ticket
 from pulsenet._format.wire import Contact
 from pulsenet._os import files
-from pulsenet._os.control_socket import SOCKET
+from pulsenet._os.control_socket import SOCKET, await_stop, mark_stopping
 from pulsenet._store import home
 from pulsenet._views.base import open_base
 from pulsenet_daemon.api import server
@@ -41,6 +41,7 @@ from pulsenet_daemon.trainer import keyfile
 
 log = logging.getLogger("pulsenet.node")
 
+_STOPS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _PROGRESS_SECONDS = 0.2
 _COMPILE_GRACE_SECONDS = 1.4  # For all else to end, when a stop finds the kernels compiling.
 
@@ -71,7 +72,9 @@ def _start(
     for peer in settings.peers:
         check_address(peer)
     advertised = [endpoint_of(*each) for each in settings.advertised]
+    await_stop(data)
     with explained(), ExitStack() as stack:
+        stopping = stack.enter_context(ExitStack())  # It ends last, once the folders are free.
         home.check_free(data, "data")
         home.check_weights_folder(weights, data)
         if settings.role == "trainer":
@@ -97,12 +100,21 @@ def _start(
         identity = clones.own_identity(identity)
         files.allow_many_open_files()
         node = Node(settings, identity, peer_id_of(identity.peer_secret))
-        stack.callback(node.vacate)
+        stack.callback(_vacate, node)
         if node.trainer:
             node.trainer.base = base
         local = stack.enter_context(server.listening(data))
         watch = partial(clones.watch, node, may_renew)
-        trio.run(_run, node, watch, listener, advertised, local, page, on_start, on_progress)
+        run = partial(_run, node, watch, listener, advertised, local, page, on_start, on_progress)
+        trio.run(run, lambda: stopping.enter_context(mark_stopping(data)))
+
+
+def _vacate(node: Node) -> None:
+    """A second Ctrl-C must not leave the memory taken."""
+    before = [signal.signal(each, signal.SIG_IGN) for each in _STOPS]
+    node.vacate()
+    for each, handler in zip(_STOPS, before, strict=True):
+        signal.signal(each, handler)
 
 
 def _check_folders(settings: Settings) -> None:
@@ -122,6 +134,7 @@ async def _run(
     page: socket.socket | None,
     on_start: Callable[[Status], None],
     on_progress: Callable[[Progress | None], None],
+    on_stop: Callable[[], object],
 ) -> None:
     async def show_progress() -> None:
         while True:
@@ -132,6 +145,7 @@ async def _run(
         """Exit at once, since nothing can interrupt a compile. No exit loses data."""
         try:
             on_progress(None)
+            node.vacate()
             (node.settings.data_dir / SOCKET).unlink(missing_ok=True)
             log.info("Stopped.")
         finally:
@@ -146,7 +160,8 @@ async def _run(
     mesh, secret = node.mesh, node.identity.peer_secret
     channel = node.identity.ticket.credential.channel
     topic = f"pulsenet/{channel.hex()}"
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGQUIT) as signals:
+    has_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    with trio.open_signal_receiver(*_STOPS[: -1 if has_nohup else None]) as signals:
         async with (
             open_transport(secret, listener, topic, node, advertised) as mesh.transport,
             trio.open_nursery() as nursery,
@@ -165,7 +180,8 @@ async def _run(
             nursery.start_soon(show_progress)
             on_start(node.status())
             nursery.start_soon(systemd.keep_informed, node.reporter.health, node.changes)
-            is_planned = await anext(signals) != signal.SIGQUIT
+            is_planned = await anext(signals) != signal.SIGHUP
+            on_stop()
             systemd.tell_stopping()
             cut_off.start()
             if is_planned:  # Or else peers show the trainer as lost.

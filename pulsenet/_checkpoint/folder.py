@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from pulsenet._checkpoint.draft import Made
 from pulsenet._errors import BadDataError
 from pulsenet._format import limits
 from pulsenet._format.hashing import digest
@@ -43,6 +44,10 @@ class Folder:
         if (found := digest(buffer)) != self.manifest.hash_of(segment):
             raise BadDataError(f"{self.path / segment.file} is damaged.")
         return found
+
+    def make(self, segment: Segment, buffer: memoryview) -> Made:
+        """As `read_checked`, for a draft that copies this folder."""
+        return Made(self.read_checked(segment, buffer), patched=True)
 
     def text(self, name: str) -> bytes:
         """All of a small file, such as a config, checked. If absent or vast, it counts as empty."""

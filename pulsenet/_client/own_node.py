@@ -21,21 +21,21 @@ from pulsenet._client import waits
 from pulsenet._client.connection import RESTART_SECONDS, SILENCE_SECONDS, Client
 from pulsenet._errors import NoNodeError, PulsenetError, UsageError
 from pulsenet._os import forks
-from pulsenet._os.control_socket import has_had_node
+from pulsenet._os.control_socket import await_stop, has_had_node
 
 log = logging.getLogger("pulsenet")
 
-_STOP_SECONDS = 60  # A node that stops writes its copy to disk.
-_KILL_SECONDS = 20
+_STOP_SECONDS = 20
 _POLL_SECONDS = 0.1
 _PAUSE_SECONDS, _PAUSE_AFTER_FAILURE_SECONDS = 0.5, 5  # Before a restart.
 _CREDENTIALS = struct.Struct("3i")
 _SYSTEMDS = "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"  # They are meant for the trainer.
 _PR_SET_PDEATHSIG = 1
-# SIGKILL leaves no time for a farewell, so peers show a trainer that was killed as lost.
+# On SIGHUP a node frees its memory but bids no farewell, so peers show the trainer as lost.
 _PROGRAM = f"""
-import ctypes, os, sys
-ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {signal.SIGKILL:d})
+import ctypes, os, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, signal.SIGHUP)
 if os.getppid() == int(sys.argv.pop(1)):  # Or the parent has died already.
     sys.argv[0] = "pulsenet"
     from pulsenet_cli.main import main
@@ -97,9 +97,11 @@ class OwnNode:
             self._stopping.set()
         self._wanted.set()
         try:
-            self._process.send_signal(signal.SIGQUIT if has_failed else signal.SIGTERM)
-            with suppress(subprocess.TimeoutExpired):
+            self._process.send_signal(signal.SIGHUP if has_failed else signal.SIGTERM)
+            try:
                 self._process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                await_stop(self._client.data_dir)
         finally:
             self._process.kill()
             self._process.wait()
@@ -121,7 +123,7 @@ class OwnNode:
         log.warning("The node has been silent for %d s, and is killed.", SILENCE_SECONDS)
         process.kill()
         try:
-            process.wait(_KILL_SECONDS)
+            process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             raise PulsenetError(
                 f"The node in {self._client.data_dir} is frozen, and cannot be killed. "
@@ -130,7 +132,7 @@ class OwnNode:
         return True
 
     def _keep(self, spawned: Future[None]) -> None:
-        """Run the node, log its output and restart it. The kernel kills it if this thread ends."""
+        """Run the node, log its output and restart it. The kernel stops it if this thread ends."""
         try:
             self._start()
         except PulsenetError as error:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pulsenet._checkpoint import output
-from pulsenet._checkpoint.draft import Made
 from pulsenet._checkpoint.folder import Folder
 from pulsenet._client.connection import BRIEF_STARTUP_SECONDS, STARTUP_SECONDS, Client
 from pulsenet._client.waits import Deadline, persist
@@ -101,7 +100,7 @@ def export(client: Client, path: Path, version: int | None, timeout: float | Non
             path,
             folder.manifest.layout,
             folder.manifest.state,
-            lambda segment, buffer: Made(folder.read_checked(segment, buffer), patched=True),
+            folder.make,
             lambda done, total: client.show_progress(control.Progress("Exporting", done, total)),
         )
 

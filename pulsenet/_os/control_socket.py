@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from pulsenet._wording import listed
 
 SOCKET = "node.sock"
 SERVICES = Path("/etc/pulsenet")  # Where deploy/systemd/install.sh puts each node's settings.
+_LONGEST_STOP_SECONDS, _POLL_SECONDS = 600, 0.05
 
 
 def data_folder(given: str | os.PathLike[str] | None, config: str | None = None) -> Path:
@@ -53,19 +55,37 @@ def has_had_node(data_dir: Path) -> bool:
 
 
 def mark_starting(data_dir: Path) -> socket.socket:
-    """A socket that tells clients to wait, until it is closed or its process ends.
+    """A socket that tells clients to wait, until it is closed or its process ends."""
+    return _mark(data_dir, "")
 
-    Its name is abstract, because a start that is refused must leave nothing on disk.
-    """
-    mark = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    with suppress(OSError):  # Another node is starting there, and the folder's lock will decide.
-        mark.bind(_mark_address(data_dir))
-    return mark
+
+def mark_stopping(data_dir: Path) -> socket.socket:
+    """The same, for whoever waits for the node to end."""
+    return _mark(data_dir, "-stopping")
 
 
 def is_starting(data_dir: Path) -> bool:
+    return _is_marked(data_dir, "")
+
+
+def await_stop(data_dir: Path) -> None:
+    """Wait for a node that is stopping, which may have a whole model to write to disk."""
+    deadline = time.monotonic() + _LONGEST_STOP_SECONDS
+    while _is_marked(data_dir, "-stopping") and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _mark(data_dir: Path, kind: str) -> socket.socket:
+    """Its name is abstract, because a start that is refused must leave nothing on disk."""
+    mark = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with suppress(OSError):  # Another node is starting there, and the folder's lock will decide.
+        mark.bind(_mark_address(data_dir) + kind)
+    return mark
+
+
+def _is_marked(data_dir: Path, kind: str) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(_mark_address(data_dir)) == 0
+        return probe.connect_ex(_mark_address(data_dir) + kind) == 0
 
 
 def _mark_address(data_dir: Path) -> str:

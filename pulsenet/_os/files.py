@@ -144,6 +144,12 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def replace_link(link: Path, target: Path | str) -> None:
+    with temporary(link.parent) as new:
+        new.symlink_to(target)
+        new.replace(link)
+
+
 def remove_temporaries(folder: Path) -> None:
     for path in folder.glob(".pulsenet-*.tmp"):
         path.unlink()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pulsenet._os import forks
+from pulsenet._os import files, forks
 
 
 def hold(folder: Path) -> int | None:
@@ -37,6 +37,27 @@ def release(descriptor: int) -> None:
 def claim(folder: Path) -> int | None:
     """Have a folder alone until the descriptor is closed. None if it is held, or gone."""
     return _lock(folder, fcntl.LOCK_EX)
+
+
+@contextmanager
+def taken(folder: Path) -> Iterator[Path | None]:
+    """Unless it is held, move a folder out of sight, and afterwards remove it."""
+    if (descriptor := claim(folder)) is None:
+        yield None
+        return
+    try:
+        hidden = folder.rename(files.hidden(folder.parent))
+    finally:
+        os.close(descriptor)
+    try:
+        yield hidden
+    finally:
+        files.remove(hidden)
+
+
+def remove_unless_held(folder: Path) -> bool:
+    with taken(folder) as hidden:
+        return hidden is not None
 
 
 def is_held(folder: Path) -> bool:

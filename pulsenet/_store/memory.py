@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pulsenet._format.hashing import digest
 from pulsenet._os import cgroups, files, lease, open_files
+from pulsenet._store.link import linked_copy
 
 SHARED = Path("/dev/shm")
 
@@ -19,6 +20,7 @@ _OWNER = "owner"  # A link back to the weights folder.
 _MOST_SHARE = 0.25  # Of the memory.
 _LEAST_FREE_BYTES = 1_000_000_000  # NCCL, engines and data loaders need shared memory too.
 _ABANDONED_SECONDS = 3600
+_TRIES, _RETRY_SECONDS = 100, 0.05
 
 
 def fits(wanted: int, taken: int, free: int, installed: int) -> bool:
@@ -51,11 +53,13 @@ class Annex:
             return claim is not None and os.path.samestat(os.fstat(claim), self.folder.lstat())
         return False
 
+    @property
+    def is_in_reach(self) -> bool:
+        """Whether all who read the weights can follow a link here. Other hosts and users cannot."""
+        return open_files.is_on_local_disk(self._weights) and not _has_acl(self._weights)
+
     def admits(self, wanted: int) -> bool:
         """Whether it may grow or shrink to so many bytes. If so, it is ready for them."""
-        # Another host, or a user whom an ACL lets in, could not follow a link to it.
-        if not open_files.is_on_local_disk(self._weights) or _has_acl(self._weights):
-            return False
         with suppress(OSError):
             if not self.is_ours:
                 _clear_abandoned(self.folder.parent)
@@ -63,6 +67,12 @@ class Annex:
             if fits(wanted, files.disk_use(self.folder), free, cgroups.memory_bytes()):
                 return self._open()
         return False
+
+    def touch(self) -> None:
+        """Show that its node is alive, so that the time since its death can be told."""
+        if self._claim is not None:
+            with suppress(OSError):
+                os.utime(self._claim)
 
     def release(self) -> None:
         if self.is_ours:
@@ -92,7 +102,11 @@ class Annex:
         status = self.folder.lstat()
         owners = os.geteuid(), self._weights.stat().st_uid
         if stat.S_ISDIR(status.st_mode) and status.st_uid in owners:
-            self._claim = lease.claim(self.folder)
+            for _ in range(_TRIES):  # Another node may be looking at it just now.
+                self._claim = lease.claim(self.folder)
+                if self._claim is not None or not self.folder.exists():
+                    return
+                time.sleep(_RETRY_SECONDS)
 
 
 def _lets_in(group: int, folder: Path) -> bool:
@@ -125,12 +139,15 @@ def _clear_abandoned(shared: Path) -> None:
 def _clear(folder: Path, is_old: bool) -> None:
     weights = (folder / _OWNER).readlink()
     is_orphan = not weights.is_dir() or annex_of(weights) != folder
-    for path in folder.iterdir() if is_orphan or is_old else ():
+    linked = None if is_orphan or is_old else linked_copy(weights)
+    for path in folder.iterdir():
         if path.is_symlink():
             if is_orphan and path.name != _OWNER:
                 path.unlink()
-        elif not (path.is_dir() and lease.is_held(path)):
-            files.remove(path)
+        elif not path.is_dir():
+            path.unlink()
+        elif not (linked and linked.name == path.name):
+            lease.remove_unless_held(path)
     _remove_if_bare(folder)
 
 

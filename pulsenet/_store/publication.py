@@ -105,7 +105,7 @@ def publish(
         )
         folder = replace(replica.copies.settle(stored.draft, record), checksums=stored.checksums)
         if not stored.patch and version not in store.whole_anchors():
-            replica.copies.sync(folder)  # Nothing else holds these weights.
+            folder = replica.durable(record, folder)  # Nothing else holds these weights.
         signed = sign_record(secret, record)
         chain.extend([signed])
         if chain.get(version) != signed:
@@ -140,12 +140,13 @@ def _store_patch(
     held: ExitStack,
     on_progress: OnProgress,
 ) -> _Stored:
-    folder, patches, source = base.folder, replica.store.patches, offer.source
-    before = Before.of(base.record, folder)
+    patches, source = replica.store.patches, offer.source
     model, manifest = Extent.of(source.layout), Manifest.size_of(source.layout)
     likely = base.record.patch_bytes if base.record.patch else 0
     if collector.make_room(replica, likely + manifest, model).within_limit < manifest:
         collector.require_room(replica, manifest, model)  # Before the copy is made.
+    folder = (replica.current or base).folder  # Making room may have moved it to the disk.
+    before = Before.of(base.record, folder)
     draft = _draft(replica, source.layout, held)
     deltas = held.enter_context(replica.writing_deltas(draft, likely))
     with patches.temporary() as path:

@@ -15,14 +15,14 @@ import msgspec
 from pulsenet._checkpoint.draft import Draft
 from pulsenet._checkpoint.folder import Folder, Stamps
 from pulsenet._checkpoint.seed import Seed
-from pulsenet._errors import PulsenetError
+from pulsenet._errors import BadDataError, PulsenetError
 from pulsenet._format.holdings import PATCH, SEGMENTS, Holdings, Part, holdings_of
 from pulsenet._format.layout import Layout
 from pulsenet._format.manifest import Manifest
 from pulsenet._format.merge import BASE_VERSION
 from pulsenet._format.record import Record
-from pulsenet._os import files
-from pulsenet._os.pool import OnProgress
+from pulsenet._os import files, lease
+from pulsenet._os.pool import OnProgress, unwatched
 from pulsenet._patch.delta import DeltaWriter, admits_deltas
 from pulsenet._store import home
 from pulsenet._store.copies import Copies, version_of
@@ -33,6 +33,12 @@ from pulsenet._store.retention.space import Room, measure
 from pulsenet._store.store import Store
 
 log = logging.getLogger("pulsenet.store")
+
+_PLACES = {
+    True: "The working copies are in memory, in %s.",
+    False: "The working copies are on disk, in %s, so each step writes a whole model. "
+    "See 'Memory and disk' in docs/guide/operations.md.",
+}
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class Replica:
         self.collected: object = None  # The `situation` at the last collection.
         self._collected: list[Part] = []  # What the store had after it was last collected.
         self._replaced = 0
+        self._place: Path | None = None  # Of the last draft.
         self._last_good: tuple[int, list[int]] = 0, []  # As of a head.
 
     @property
@@ -141,6 +148,9 @@ class Replica:
         if (waiting := self._next) and waiting.stamps == waiting.folder.stamps():
             self.switch(waiting.record, waiting.folder)
         self._next = None
+        self.copies.annex.touch()
+        if self._is_in_memory and not (self._spares_disk and self.copies.annex.is_in_reach):
+            self._move_to_disk()
 
     def room(self, model: Extent) -> Room:
         in_use = self.copy.folder.path if self.copy else None
@@ -178,7 +188,55 @@ class Replica:
         in_use = self.copy.folder.path if self.copy else None
         # A copy that the store cannot rebuild must go to the disk in any case.
         is_cache = self._spares_disk and not (in_use and not self.store.route_to(self.position))
-        return self.copies.draft(layout, in_use, may_use_memory=is_cache)
+        draft = self.copies.draft(layout, in_use, is_cache and self.copies.annex.is_in_reach)
+        if self._spares_disk and (place := draft.path.parent) != self._place:
+            self._place = place
+            log.info(_PLACES[self.copies.is_in_memory(draft.path)], place)
+        return draft
+
+    def durable(self, record: Record, folder: Folder) -> Folder:
+        """A copy that has not been handed out, or its duplicate, that outlasts a power cut."""
+        if self.copies.is_in_memory(old := folder.path):
+            folder = self.copies.duplicate_on_disk(folder, record)
+            lease.remove_unless_held(old)
+        folder.sync()
+        return folder
+
+    def secure(self) -> None:
+        """Have the current version outlast a power cut. It may be in a new copy afterwards."""
+        if self._is_in_memory:
+            self._move_to_disk()
+            self.sweep()
+        if current := self.current:
+            current.folder.sync()
+
+    def sweep(self, spares: int = 1) -> None:
+        self.copies.sweep(self.copy.folder.path if self.copy else None, spares)
+
+    def vacate(self) -> list[Path]:
+        """Give the memory back as the node ends, and return the copies that must stay there.
+
+        The current version goes to the disk, and links stand at its old paths.
+        """
+        copies = self.copies
+        try:
+            if not copies.annex.is_ours:
+                return []
+            if not copies.folder.is_dir():
+                copies.empty_annex(sparing=None)
+                return []
+            if not self.copy:  # It is stopped as it starts.
+                self._resume(unwatched)
+            old = self.copy.folder.path if self.copy else copies.newest(self.position)
+            copies.empty_annex(sparing=old)
+            if old and self._is_in_memory:
+                try:
+                    copies.forward(old, self._move_to_disk())
+                except BadDataError:  # It stays for the repair, which may need its good segments.
+                    copies.link.point_at(None)
+            return [*filter(copies.is_in_memory, copies.paths())]
+        finally:
+            copies.annex.release()
 
     def switch(self, record: Record, folder: Folder) -> None:
         """Hand out a verified folder from now on."""
@@ -186,7 +244,8 @@ class Replica:
         try:
             self.store.keep_manifest(record, folder.manifest)
             if not self.store.route_to(record.version):
-                self.copies.sync(folder)
+                folder = self.durable(record, folder)
+                self._next = Copy(record, folder, folder.stamps())
             home.save_position(self._data_dir, record.version)
             self.position = record.version
             if linked := self.current:
@@ -226,6 +285,23 @@ class Replica:
         offered = policy.choices(self.position, whole, set(), self._claims(whole, patches))[0]
         self._stock = holdings_of(copies, filter(offered.has_anchor, whole), patches)
         self.store.merges.take_stock()
+
+    @property
+    def _is_in_memory(self) -> bool:
+        return self.current is not None and self.copies.is_in_memory(self.current.folder.path)
+
+    def _move_to_disk(self) -> Path:
+        """Hand out a duplicate of the current copy from now on, and return its path."""
+        old = self.current
+        assert old
+        try:
+            folder = self.copies.duplicate_on_disk(old.folder, old.record)
+        except BadDataError:
+            self.mark_suspect()
+            raise
+        self.copies.link.point_at(folder.path)
+        self.copy = Copy(old.record, folder, folder.stamps())
+        return folder.path
 
     def _position_shown(self) -> int:
         """How far the weights folder shows that the node had got, for when the position is lost.

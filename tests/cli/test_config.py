@@ -78,8 +78,13 @@ def test_a_flag_beats_a_variable_which_beats_the_file(cli):
 def test_a_node_made_in_code_has_the_defaults_of_the_command(cli):
     typed = cli("join").settings
     required = {name: getattr(typed, name) for name in ("role", "name", "data_dir", "weights_dir")}
-    assert Settings(**required) == typed
+    assert Settings(**required, spares_disk=True) == typed
     assert typed.hook_seconds == 600
+
+
+@pytest.mark.parametrize("option", ["--weights-dir", "--engine-path"])
+def test_a_folder_that_others_may_mount_holds_the_files_themselves(cli, option):
+    assert not cli("join", option, "/weights").settings.spares_disk
 
 
 def test_a_list_comes_from_an_array_or_from_words(cli):

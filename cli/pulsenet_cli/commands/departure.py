@@ -10,6 +10,7 @@ from pulsenet._client import waits
 from pulsenet._client.connection import Client
 from pulsenet._errors import NoNodeError, PulsenetError, WaitTimeoutError
 from pulsenet._format import control
+from pulsenet._os.control_socket import await_stop
 from pulsenet._wording import listed
 from pulsenet_cli.commands.node import chosen_folders
 from pulsenet_cli.config.flags import with_settings
@@ -38,13 +39,15 @@ def _stop(client: Client, linger: float = _LINGER_SECONDS) -> None:
             pass  # A node that is too old to linger is stopped all the same, for its upgrade.
     with client.connect(0) as connection:
         client.ask(connection, control.Stop(), control.Stopping, _PATIENCE_SECONDS)
-        try:
-            connection.recv(1)  # This returns when the node's exit closes the socket.
-        except TimeoutError:
-            raise WaitTimeoutError(
-                f"The node in {client.data_dir} has not exited after {_PATIENCE_SECONDS} s. "
-                "Check its disk. Killing it loses nothing."
-            ) from None
+        for _ in range(2):
+            with suppress(TimeoutError):
+                connection.recv(1)  # This returns when the node's exit closes the socket.
+                return
+            await_stop(client.data_dir)
+        raise WaitTimeoutError(
+            f"The node in {client.data_dir} has not exited. Check its disk. "
+            "If you kill it, no version is lost."
+        )
 
 
 @with_settings("data-dir", "weights-dir")
@@ -57,7 +60,6 @@ def leave(
 ) -> None:
     """Stop the node, and forget its channel. A trainer's signing key is kept, in a key file."""
     from pulsenet._store import home
-    from pulsenet._store.memory import annex_of
     from pulsenet_daemon import departure
 
     data, weights = chosen_folders(chosen)
@@ -77,9 +79,9 @@ def leave(
             stack.enter_context(home.occupy(data, "data"))
         if is_purged := purge and weights.is_dir():
             stack.enter_context(home.occupy(weights, "weights"))
-        elif weights.is_dir() and annex_of(weights).exists():
+        elif identity and weights.is_dir() and not departure.has_weights_on_disk(weights):
             stack.enter_context(home.occupy(weights, "weights"))
-            departure.keep_weights(weights)
+            departure.keep_weights(data, weights, identity.ticket.credential.channel)
         if is_member:
             if identity is None:
                 home.set_identity_aside(data)
@@ -97,7 +99,7 @@ def leave(
             f"The signing key is kept in {key_file}. `pulsenet serve --key-file` takes the "
             "channel up again with it. Delete it to end the channel for good."
         )
-    if not is_purged and not weights.is_dir():
+    if not is_purged and not departure.has_weights_on_disk(weights):
         lines.append(f"{weights} holds no weights. If the node had a --weights-dir, give that.")
     elif not held:
         lines.append(f"Its weights in {weights} {'are deleted' if purge else 'are kept'}.")

@@ -86,9 +86,7 @@ class Sglang(HttpEngine):
 
     async def reload(self, path: Path, label: str) -> None:
         # SGLang names its model after the path, so every version comes by the same one.
-        with files.temporary(self._link.parent) as link:
-            link.symlink_to(path.name)
-            link.replace(self._link)
+        files.replace_link(self._link, path.name)
         update = {"model_path": str(self.seen(self._link)), "weight_version": label}
         await self.routes.post(
             _UPDATE, update | {"flush_cache": True}, self.settings.engine_seconds

@@ -76,9 +76,9 @@ class Gatherer:
 
     async def gather(self, route: Route, missing: Sequence[Segment] | None) -> Recipe:
         """Make room for the `missing` segments of a target, or for all, and fetch its patches."""
-        copy, read = self._replica.copy, None
-        if copy and route.start.kind is Kind.OWN_COPY:
-            start, read = copy.folder.manifest, copy.folder.read
+        copy = self._replica.copy if route.start.kind is Kind.OWN_COPY else None
+        if copy:
+            start = copy.folder.manifest
         elif route.start.kind is Kind.SEED:
             start = await self._seeded_manifest(route)
         else:
@@ -86,7 +86,9 @@ class Gatherer:
         make_room = partial(make_room_for_route, self._replica, route, start.layout, missing)
         room = await trio.to_thread.run_sync(make_room)
         patches = await self._patches(route.steps)
-        replay = await trio.to_thread.run_sync(Replay, start, read or self._reader(start), patches)
+        copy = copy and self._replica.copy  # Making room may have moved it to the disk.
+        read = copy.folder.read if copy else self._reader(start)
+        replay = await trio.to_thread.run_sync(Replay, start, read, patches)
         return Recipe(replay, room)
 
     async def download(self, route: Route, recipe: Recipe, draft: Draft) -> Recipe:

@@ -42,13 +42,13 @@ def collect_garbage(
         if needs_anchor(history, store.whole_anchors().keys(), store.patches.roots().keys()):
             try:
                 if not _cut(replica, replica.cut or Cut(current, set()), on_progress, must_wait):
-                    replica.copies.sync(folder)
+                    replica.secure()
             except BadDataError:
                 replica.mark_suspect()
                 return
         replica.cut = None
         _collect(replica, replica.choices()[0])
-        replica.copies.sweep(folder.path)
+        replica.sweep()
         replica.collected = situation
 
 
@@ -72,7 +72,7 @@ def make_room(replica: Replica, size: int, model: Extent, is_cutting: bool = Fal
     if room.beside_copies < 0 and replica.deltas.clear():
         room = replica.room(model)
     if room.left < size and room.surplus > model.dense / 20:
-        _drop_spare_copies(replica)
+        replica.sweep(spares=0)
         room = replica.room(model)
     if room.left >= size:
         return room
@@ -125,7 +125,7 @@ def make_room_for_route(
     size = patches + max(packed - begun, 0)
     if (left := make_room(replica, size, model).left) >= size:
         return Allowance(left - size, False)
-    _drop_spare_copies(replica)
+    replica.sweep(spares=0)
     return Allowance(require_room(replica, patches - begun, model).left - patches + begun, True)
 
 
@@ -188,12 +188,8 @@ def _drop_manifests_before(store: Store, first: int) -> None:
 
 
 def _collect(replica: Replica, kept: Kept) -> None:
-    if replica.current and not kept.is_harmless:
-        replica.copies.sync(replica.current.folder)  # It may now be the only way to this version.
+    if not kept.is_harmless:
+        replica.secure()  # The copy may now be the only way to this version.
     dense = replica.copy.record.dense_bytes if replica.copy else 0
     replica.store.collect(kept, replica.position, dense)
     replica.note_collected()
-
-
-def _drop_spare_copies(replica: Replica) -> None:
-    replica.copies.sweep(replica.copy.folder.path if replica.copy else None, spares=0)

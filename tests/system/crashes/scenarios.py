@@ -35,6 +35,11 @@ async def restart_cleanly(stage):
     await stage.start(stage.scenario.victim)
 
 
+async def restart_frugally(stage):
+    await stage.stop("peer")
+    stage.nodes["peer"] = await stage.cluster.peer(ticket=stage.ticket, **IN_MEMORY | FRUGAL)
+
+
 def publish(stage):
     return stage.publish()
 
@@ -84,5 +89,6 @@ SCENARIOS = {
     "memory-publish": Scenario("trainer", [*FOLLOWING, publish], [publish], IN_MEMORY),
     "memory-frugal": Scenario("trainer", [TRAINER, PEER], [publish] * 2, IN_MEMORY | FRUGAL),
     "memory-follow": Scenario("peer", [*FOLLOWING, publish], [publish], peer=IN_MEMORY),
+    "memory-shrink": Scenario("peer", FOLLOWING, [restart_frugally, publish], peer=IN_MEMORY),
     "memory-stop": Scenario("peer", FOLLOWING, [restart_cleanly, publish], peer=IN_MEMORY),
 }

@@ -1,5 +1,6 @@
 """Working copies in memory. A folder stands in for /dev/shm, and the tests decide what fits."""
 
+import errno
 import os
 import shutil
 import stat
@@ -8,11 +9,11 @@ import subprocess
 import pytest
 import trio
 
-from checkpoints import files_of
+from checkpoints import files_of, flip_byte
 from pulsenet._os import lease, open_files
 from pulsenet._store import memory
-from pulsenet._store.copies import Copies
-from system.node.scenes import copy_of
+from pulsenet_daemon import departure
+from system.node.scenes import SHARD, copy_of
 
 FRUGAL = 520_000
 
@@ -33,6 +34,11 @@ async def following(cluster, steps=3, **settings):
         await cluster.expect(peer)
     await trio.sleep(1)
     return trainer, peer
+
+
+def keep_weights(node):
+    folders = node.settings.data_dir, node.settings.weights_dir
+    departure.keep_weights(*folders, node.replica.store.chain.channel)
 
 
 def shards_in(folder):
@@ -57,7 +63,7 @@ async def test_a_node_that_stops_moves_its_version_to_the_disk(cluster, autojump
     await cluster.stop(peer, cleanly=True)
     assert shards_in(shared) == []
     assert files_of(copy) == files_of(weights / "current") == cluster.published[3]
-    assert sorted(weights.iterdir()) == [weights / "current", copy.resolve()]
+    assert files_of(weights / copy.name) == cluster.published[3]
     peer = await cluster.peer(spares_disk=True)
     for _ in range(2):
         await cluster.publish(trainer)
@@ -82,12 +88,12 @@ async def test_a_version_outlasts_the_loss_of_memory_with_no_neighbour(
 ):
     cluster.run = type(cluster.run)(cluster.folder / "small", (60_000, 40_000))
     trainer, peer = await following(cluster, steps=1, max_disk=limit)
-    assert copy_of(peer).is_relative_to(shared) and bool(peer.replica.holdings.anchors) != bool(
-        limit
+    assert (
+        copy_of(peer).is_relative_to(shared) == bool(peer.replica.holdings.anchors) == (not limit)
     )
     for node in trainer, peer:
         await cluster.stop(node)
-    shutil.rmtree(copy_of(peer).parent)
+    shutil.rmtree(peer.replica.copies.annex.folder, ignore_errors=True)
     await cluster.expect(await cluster.peer(spares_disk=True, max_disk=limit))
 
 
@@ -141,7 +147,8 @@ async def test_what_a_killed_node_left_is_freed_once_it_is_abandoned(cluster, au
         os.utime(copy.parent, (0, 0))
     with lease.holding(copy if fate == "held" else cluster.folder):
         await cluster.expect(await cluster.peer("next", spares_disk=True))
-    assert copy.parent.exists() == copy.exists() == (fate not in ("deleted", "forgotten"))
+    left = {"deleted": 0, "forgotten": 0, "held": 1, "recent": 1, "running": 2}[fate]
+    assert (len([*copy.parent.glob("v*")]), copy.exists()) == (left, bool(left))
 
 
 async def test_a_version_that_is_held_in_memory_is_put_on_disk_too(cluster, autojump_clock):
@@ -149,10 +156,68 @@ async def test_a_version_that_is_held_in_memory_is_put_on_disk_too(cluster, auto
     copy, weights = copy_of(peer), peer.settings.weights_dir
     await cluster.stop(peer)
     with lease.holding(copy):
-        Copies(weights).vacate()
+        keep_weights(peer)
         assert files_of(copy) == cluster.published[3]
     shutil.rmtree(copy.parent)
     assert files_of(weights / "current") == cluster.published[3]
+
+
+@pytest.mark.parametrize("has_memory", [True, False])
+async def test_leaving_after_a_kill_puts_the_version_on_disk(
+    cluster, autojump_clock, shared, has_memory
+):
+    _, peer = await following(cluster)
+    await cluster.stop(peer)
+    if not has_memory:
+        shutil.rmtree(copy_of(peer).parent)
+    keep_weights(peer)
+    assert departure.has_weights_on_disk(weights := peer.settings.weights_dir)
+    assert (files_of(weights / "current"), shards_in(shared)) == (cluster.published[3], [])
+
+
+async def test_a_damaged_copy_is_not_put_on_disk_as_the_node_stops(cluster, autojump_clock):
+    _, peer = await following(cluster)
+    flip_byte(copy_of(peer) / SHARD)
+    await cluster.stop(peer, cleanly=True)
+    weights = peer.settings.weights_dir
+    assert shards_in(weights) == [] and not (weights / "current").is_symlink()
+    await cluster.expect(await cluster.peer(spares_disk=True))
+
+
+async def test_a_stop_on_a_full_disk_keeps_only_the_version(
+    cluster, autojump_clock, shared, monkeypatch, caplog
+):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    _, peer = await following(cluster)
+    monkeypatch.setattr(os, "pwrite", refuse)
+    await cluster.stop(peer, cleanly=True)
+    assert {path.parent for path in shards_in(shared)} == {copy_of(peer)}
+    assert files_of(peer.settings.weights_dir / "current") == cluster.published[3]
+    assert "stays in memory. No space left" in caplog.text
+
+
+async def test_a_node_that_may_no_longer_use_memory_moves_its_version_at_once(
+    cluster, autojump_clock, shared
+):
+    _, peer = await following(cluster)
+    await cluster.stop(peer)
+    peer = await cluster.peer()
+    await trio.sleep(1)
+    await cluster.expect(peer)
+    assert copy_of(peer).parent == peer.settings.weights_dir
+
+
+async def test_a_limit_that_costs_the_anchor_moves_the_version_to_the_disk(cluster, autojump_clock):
+    cluster.run = type(cluster.run)(cluster.folder / "small", (60_000, 40_000))
+    trainer, peer = await following(cluster)
+    await cluster.stop(peer)
+    peer = await cluster.peer(spares_disk=True, max_disk=FRUGAL)
+    await cluster.publish(trainer, pause=2)
+    await cluster.expect(peer)
+    assert not peer.replica.holdings.anchors and copy_of(peer).parent == peer.settings.weights_dir
+    assert peer.status().repairs == 0 and peer.mesh.transport.bytes_received < 20_000
 
 
 @pytest.mark.parametrize(("mode", "expected"), [(0o750, 0o750), (0o700, 0o700)])
@@ -187,4 +252,5 @@ def test_memory_is_not_used_where_others_could_not_follow_or_could_meddle(
             pytest.skip("only root can make another user's folder")
         memory.annex_of(weights).mkdir()
         os.chown(memory.annex_of(weights), 12345, 12345)
-    assert not memory.Annex(weights).admits(1)
+    annex = memory.Annex(weights)
+    assert not (annex.is_in_reach and annex.admits(1))

@@ -13,7 +13,7 @@ from pathlib import Path
 from stat import S_ISDIR
 from unittest import mock
 
-from annexes import ANNEX, annexes_in_data_folders
+from annexes import annexes_in_data_folders
 from pulsenet._os.mapping import Mapping
 
 
@@ -93,14 +93,11 @@ class Status:
 
 
 def bytes_in(folder):
-    """A copy in memory and its twin on disk count once."""
-    sizes = {}
     with os.scandir(folder) as entries:
-        for each in entries:
-            is_folder = each.is_dir(follow_symlinks=False)
-            sizes[each.name] = bytes_in(each) if is_folder else os.lstat(each).st_size
-    twins = sum(map(bytes_in, Path(folder).glob("weights/.v*"))) if ANNEX in sizes else 0
-    return sum(sizes.values()) - min(twins, sizes.get(ANNEX, 0))
+        return sum(
+            bytes_in(each) if each.is_dir(follow_symlinks=False) else os.lstat(each).st_size
+            for each in entries
+        )
 
 
 def contents(folder):

@@ -24,6 +24,7 @@ class Promises:
         self.noted = 0  # The version beside the key when the trainer was last replaced.
         self._signed, self._seen, self._quiet_since, self._jobs = [], {}, {}, 0
         self._descriptors = open_descriptors()
+        world.after_vacating = self.check_any_new_link
 
     def require(self, promise, holds, otherwise):
         if not holds:
@@ -45,8 +46,11 @@ class Promises:
                     self._check_head(host, head)
                 if self._is_new(host, "copy", copy and (node, copy.folder.path)):
                     self._check_copy(host, copy.folder.path, copy.record)
-                if self._is_new(host, "link", name := link_in(host.folder)):
-                    self._check_link(host, host.folder / "weights" / name)
+                self.check_any_new_link(host)
+
+    def check_any_new_link(self, host):
+        if self._is_new(host, "link", name := link_in(host.folder)):
+            self._check_link(host, host.folder / "weights" / name)
 
     async def watch(self):
         while True:

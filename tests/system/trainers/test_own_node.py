@@ -15,7 +15,7 @@ import pulsenet
 from checkpoints import Run
 from pulsenet._client import connection
 from pulsenet._format import control
-from system.commands.shell import LOOPBACK, PATIENCE_SECONDS
+from system.commands.shell import LOOPBACK, PATIENCE_SECONDS, Shell
 
 _TRAINER = """
 import signal, sys, time, pulsenet
@@ -44,8 +44,8 @@ def test_the_node_ends_with_its_trainer_but_not_before(tmp_path, how, last_words
         os.killpg(trainer.pid, how)  # As a terminal does.
         assert trainer.communicate(timeout=PATIENCE_SECONDS)[0] == last_words
         assert select.select([node], [], [], PATIENCE_SECONDS)[0]
-    # A node that is stopped bids its peers farewell and tidies up. One that is killed does neither.
-    assert (tmp_path / "node/node.sock").exists() == (how == signal.SIGKILL)
+    assert not (tmp_path / "node/node.sock").exists()
+    assert (tmp_path / "node/weights/current").resolve().parent == tmp_path / "node/weights"
 
 
 def kill(process):
@@ -86,7 +86,7 @@ def test_a_publish_is_made_once_whenever_its_node_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(connection, "_send", send_to_the_dying)
     monkeypatch.setattr(connection, "_receive", lose_the_reply)
     publisher = pulsenet.Publisher(tmp_path, serve=LOOPBACK, linger=0)
-    with pytest.raises(MemoryError), publisher:
+    with publisher:
         faults.append("before")
         outcomes = [publisher.publish({"a": torch.ones(2)}, step=n, block=False) for n in (7, 8)]
         assert [(each.result().version, each.result().step) for each in outcomes] == [
@@ -94,8 +94,17 @@ def test_a_publish_is_made_once_whenever_its_node_ends(tmp_path, monkeypatch):
             (2, 8),
         ]
         assert not faults
-        raise MemoryError
-    assert (tmp_path / "node.sock").exists()  # It bade no farewell.
+
+
+def test_a_failed_run_bids_no_farewell_and_frees_the_memory(tmp_path):
+    with Shell(tmp_path) as shell:
+        publisher = pulsenet.Publisher(tmp_path / "node", serve=LOOPBACK)
+        with pytest.raises(MemoryError), publisher:
+            shell.start("peer", "join", publisher.invite())
+            publisher.wait(publisher.publish({"a": torch.ones(2)}).version, min_peers=1)
+            raise MemoryError
+        assert shell.json("peer", "status")["trainer"] != "stopped"
+    assert (tmp_path / "node/weights/current").resolve().parent == tmp_path / "node/weights"
 
 
 def test_a_frozen_node_is_replaced_and_the_publish_is_made_once(tmp_path, monkeypatch):

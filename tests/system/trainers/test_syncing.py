@@ -116,7 +116,9 @@ def test_a_damaged_delta_gives_no_wrong_bits(publisher, subscriber, current, loa
     for damage in *flips, partial(os.truncate, length=60), os.unlink:
         trained["a"][7] += 1
         publisher.publish(trained)
-        delta = max(current.parent.glob("*.delta"), key=lambda path: path.stat().st_mtime_ns)
+        delta = max(
+            current.resolve().parent.glob("*.delta"), key=lambda path: path.stat().st_mtime_ns
+        )
         damage(delta)
         loaded.clear()
         subscriber.sync(place(served))
