@@ -92,6 +92,7 @@ def report(options: argparse.Namespace) -> None:
             row("**To a verified peer**", first("blocked", "signed", "verified"), "{:.2f} s"),
             row("Written to disk in a step, in models", steady("written"), "{:.3f}"),
             row("Host memory that cannot be reclaimed, in models", steady("copies"), "{:.1f}"),
+            row("A node's own peak memory", steady("peak", max), "{:.0f} MB"),
         ]
     )
     print(f"\n{steady('changed')[0]:.2%} of the weights change in a step.")

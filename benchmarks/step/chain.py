@@ -77,6 +77,9 @@ def measure(options: Namespace) -> list[Step]:
             step["written"] = (_written(nodes) - written) / masters.size
             used = available - _counter("/proc/meminfo", "MemAvailable")
             step["copies"] = 1024 * used / masters.size
+            step["peak"] = (
+                max(_counter(f"/proc/{pid}/status", "VmHWM") for pid in nodes) * 1024 / 1e6
+            )
             step["changed"] = published.changed / published.total
             steps.append(step)
             if not engine:

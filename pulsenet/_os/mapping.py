@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pulsenet._os import bus_errors, files
-from pulsenet._os.libc import MADV_POPULATE_READ, MAP_FAILED, MAP_FIXED, libc
+from pulsenet._os.libc import MADV_POPULATE_WRITE, MAP_FAILED, MAP_FIXED, libc
 
 _AROUND_BYTES = 64 << 10  # With each page, the kernel maps its neighbours this far.
 
@@ -41,8 +41,8 @@ class Mapping:
     def window(self, offset: int, size: int) -> Iterator[memoryview]:
         """A range for this thread alone to use, until it opens another or the block ends."""
         with bus_errors.watching(self._watch):
-            # This only saves faults, so it may fail.
-            libc.madvise(*self._pages(offset, size), MADV_POPULATE_READ)
+            # This only saves faults, of which a disk has one at the first write to each page.
+            libc.madvise(*self._pages(offset, size), MADV_POPULATE_WRITE)
             try:
                 yield memoryview(self._array).cast("B")[offset : offset + size]
             finally:
