@@ -41,6 +41,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--mirror", action="store_true")
     parser.add_argument("--vllm", action="store_true")
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--pause", type=float, default=0, help="seconds of training, left idle")
     parser.add_argument("--anchor-every", type=int)
     parser.add_argument("--folder", type=Path, help="where the nodes keep their data")
     parser.add_argument("--weights", type=Path, help="where they keep their copies, if elsewhere")

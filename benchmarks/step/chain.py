@@ -51,13 +51,14 @@ def measure(options: Namespace) -> list[Step]:
         subscriber = stack.enter_context(pulsenet.Subscriber(root / "peer"))
         if engine:
             _until(lambda: _status(root / "peer", "path"))
-            engine.start(Path(_status(root / "peer", "path")).with_name("current"), *PLUG_IN)
+            engine.start(Path(_status(root / "peer", "weights_dir"), "current"), *PLUG_IN)
             publisher.wait(fleet=1, timeout=_TIMEOUT_SECONDS)
         _until(lambda: _status(root / "trainer", "peers"))
 
         for number in range(options.steps + 1):
             if number:
                 masters.advance()
+                time.sleep(options.pause)
             os.sync()  # A page that is still dirty would not count as written again.
             written, marks = _written(nodes), [now()]
             future = publisher.publish(masters.tensors, dtype="bf16", block=False)

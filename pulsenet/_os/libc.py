@@ -3,7 +3,7 @@
 from ctypes import CDLL, c_int, c_int64, c_size_t, c_uint, c_void_p
 
 MAP_FIXED, MAP_FAILED = 0x10, c_void_p(-1).value
-MADV_POPULATE_WRITE = 23
+MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23
 
 libc = CDLL(None)
 libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_int64

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pulsenet._os import bus_errors, files
-from pulsenet._os.libc import MADV_POPULATE_WRITE, MAP_FAILED, MAP_FIXED, libc
+from pulsenet._os import bus_errors, files, open_files
+from pulsenet._os.libc import MADV_POPULATE_READ, MADV_POPULATE_WRITE, MAP_FAILED, MAP_FIXED, libc
 
 _AROUND_BYTES = 64 << 10  # With each page, the kernel maps its neighbours this far.
 
@@ -23,6 +23,8 @@ class Mapping:
 
     def __init__(self, path: Path, start: int, size: int) -> None:
         self.path, self._watch = path, bus_errors.Watch(start, size)
+        # Reading maps many pages at once, but on a disk each would still fault at its first write.
+        self._advice = MADV_POPULATE_READ if open_files.is_on_tmpfs(path) else MADV_POPULATE_WRITE
         self._array = (ctypes.c_ubyte * size).from_address(start)
         weakref.finalize(self._array, libc.munmap, start, size).atexit = False
 
@@ -41,8 +43,8 @@ class Mapping:
     def window(self, offset: int, size: int) -> Iterator[memoryview]:
         """A range for this thread alone to use, until it opens another or the block ends."""
         with bus_errors.watching(self._watch):
-            # This only saves faults, of which a disk has one at the first write to each page.
-            libc.madvise(*self._pages(offset, size), MADV_POPULATE_WRITE)
+            # This only saves faults, so it may fail.
+            libc.madvise(*self._pages(offset, size), self._advice)
             try:
                 yield memoryview(self._array).cast("B")[offset : offset + size]
             finally:

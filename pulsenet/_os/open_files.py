@@ -22,6 +22,10 @@ def sees_all_readers(folder: Path) -> bool:
     return _file_system(folder.stat().st_dev) in _LOCAL
 
 
+def is_on_tmpfs(path: Path) -> bool:
+    return _file_system(path.stat().st_dev) == "tmpfs"
+
+
 def is_on_local_disk(folder: Path) -> bool:
     return _file_system(folder.stat().st_dev) in (*_DISKS, "overlay", "zfs", "f2fs")
 
