@@ -83,19 +83,20 @@ def report(options: argparse.Namespace) -> None:
     def first(*keys: str) -> list[float]:
         return [sum(steps[0][key] for key in keys) for steps in runs.values()]
 
-    print_table(
-        [
-            ("Figure", *runs, *["Ratio"] * bool(options.against), "Floor"),
-            *(row(title, steady(key), "{:.3f} s", floor[key]) for key, title in ROWS.items()),
-            row("The slowest of those steps", steady("all", max), "{:.3f} s"),
+    rows = [("Figure", *runs, *["Ratio"] * bool(options.against), "Floor")]
+    for key, title in ROWS.items():
+        if not (options.vllm and key == "verified"):  # That is then a part of the next stage.
+            rows.append(row(title, steady(key), "{:.3f} s", floor[key]))
+    rows.append(row("The slowest of those steps", steady("all", max), "{:.3f} s"))
+    if not options.vllm:  # Its base is the first version, and the engine takes memory too.
+        rows += [
             row("The first version, until it is signed", first("blocked", "signed"), "{:.2f} s"),
             row("Until the peer has verified it", first("verified"), "{:.2f} s"),
             row("**To a verified peer**", first("blocked", "signed", "verified"), "{:.2f} s"),
-            row("Written to disk in a step, in models", steady("written"), "{:.3f}"),
             row("Host memory that cannot be reclaimed, in models", steady("copies"), "{:.1f}"),
-            row("A node's own peak memory", steady("peak", max), "{:.0f} MB"),
         ]
-    )
+    rows.append(row("Written to disk in a step, in models", steady("written"), "{:.3f}"))
+    print_table([*rows, row("A node's own peak memory", steady("peak", max), "{:.0f} MB")])
     print(f"\n{steady('changed')[0]:.2%} of the weights change in a step.")
     print(f"A whole copy through safetensors takes {floor['copy']:.2f} s.")
 
