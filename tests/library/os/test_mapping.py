@@ -63,11 +63,11 @@ def test_threads_survive_a_file_that_is_cut_short_under_them(path):
 @pytest.mark.parametrize("cause", ["other[0]", "os.kill(os.getpid(), signal.SIGBUS)"])
 def test_any_other_bus_error_still_ends_the_process(path, cause):
     code = f"""
-import mmap, os, resource, signal, sys
+import mmap, os, pathlib, resource, signal, sys
 from pulsenet._os.mapping import map_file
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 other = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0)
-with map_file(sys.argv[1], 1).window(0, 1):
+with map_file(pathlib.Path(sys.argv[1]), 1).window(0, 1):
     os.truncate(sys.argv[1], 0)
     {cause}
 """
