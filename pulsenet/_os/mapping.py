@@ -16,6 +16,7 @@ from pulsenet._os import bus_errors, files, open_files
 from pulsenet._os.libc import MADV_POPULATE_READ, MADV_POPULATE_WRITE, MAP_FAILED, MAP_FIXED, libc
 
 _AROUND_BYTES = 64 << 10  # With each page, the kernel maps its neighbours this far.
+_FOLIO_BYTES = 2 << 20  # On a disk it may map a whole folio, which is aligned and no larger.
 
 
 class Mapping:
@@ -24,7 +25,9 @@ class Mapping:
     def __init__(self, path: Path, start: int, size: int) -> None:
         self.path, self._watch = path, bus_errors.Watch(start, size)
         # Reading maps many pages at once, but on a disk each would still fault at its first write.
-        self._advice = MADV_POPULATE_READ if open_files.is_on_tmpfs(path) else MADV_POPULATE_WRITE
+        in_memory = open_files.is_on_tmpfs(path)
+        self._advice = MADV_POPULATE_READ if in_memory else MADV_POPULATE_WRITE
+        self._unit = _AROUND_BYTES if in_memory else _FOLIO_BYTES
         self._array = (ctypes.c_ubyte * size).from_address(start)
         weakref.finalize(self._array, libc.munmap, start, size).atexit = False
 
@@ -48,8 +51,9 @@ class Mapping:
             try:
                 yield memoryview(self._array).cast("B")[offset : offset + size]
             finally:
-                start = max(offset - _AROUND_BYTES, 0)
-                end = min(offset + size + _AROUND_BYTES, self._watch.size)
+                start, end = max(offset - _AROUND_BYTES, 0), offset + size + _AROUND_BYTES
+                start -= start % self._unit
+                end = min(end + -end % self._unit, self._watch.size)
                 # The file keeps what was written, here and in a neighbouring window.
                 libc.madvise(*self._pages(start, end - start), mmap.MADV_DONTNEED)
 

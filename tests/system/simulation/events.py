@@ -131,7 +131,7 @@ async def damage_copy(world, promises, silently=False):
         if silently:
             _flip(world, path)
         elif world.chance.random() < 0.2:
-            shutil.rmtree(copy)
+            shutil.rmtree(copy.resolve())
         else:
             world.disk.touches[path] += 1
             _spoil(world, path)
