@@ -50,7 +50,7 @@ class Faults:
             if size := path.stat().st_size:
                 how = choose(["flipped", "flipped", "truncated", "deleted"])
                 _spoil(path, how, self._detail.randrange(size))
-                reader.damaged.add(path.parent)
+                reader.damaged.add(path.parent.resolve())  # A copy may lie behind a link.
                 self.damages[place] += 1
                 _record(host, f"{how} {path.relative_to(host.data_dir)}")
 

@@ -43,7 +43,7 @@ class Host:
             node.replica.copies.annex.release()  # A call may have claimed it again.
             if self.cluster.chance.random() < 0.4:
                 vacate(node)
-                self.cluster.after_vacating(self)
+                self.cluster.after_vacating(self, node)
             yield
             await self.start()
 

@@ -24,7 +24,7 @@ class Promises:
         self.noted = 0  # The version beside the key when the trainer was last replaced.
         self._signed, self._seen, self._quiet_since, self._jobs = [], {}, {}, 0
         self._descriptors = open_descriptors()
-        world.after_vacating = self.check_any_new_link
+        world.after_vacating = self._check_node
 
     def require(self, promise, holds, otherwise):
         if not holds:
@@ -40,17 +40,8 @@ class Promises:
         self._jobs += 1
         self.require(5, self._jobs < JOBS, "the nodes never rest")
         for host in self.world.hosts:
-            if node := host.node:
-                copy = node.replica.current
-                if self._is_new(host, "head", (node, head := node.replica.store.chain.head)):
-                    self._check_head(host, head)
-                if self._is_new(host, "copy", copy and (node, copy.folder.path)):
-                    self._check_copy(host, copy.folder.path, copy.record)
-                self.check_any_new_link(host)
-
-    def check_any_new_link(self, host):
-        if self._is_new(host, "link", name := link_in(host.folder)):
-            self._check_link(host, host.folder / "weights" / name)
+            if host.node:
+                self._check_node(host, host.node)
 
     async def watch(self):
         while True:
@@ -90,6 +81,15 @@ class Promises:
 
     def check_nothing_is_left_open(self):
         self.require(5, open_descriptors() <= self._descriptors, "a descriptor outlives the nodes")
+
+    def _check_node(self, host, node):
+        copy = node.replica.current
+        if self._is_new(host, "head", (node, head := node.replica.store.chain.head)):
+            self._check_head(host, head)
+        if self._is_new(host, "copy", copy and (node, copy.folder.path)):
+            self._check_copy(host, copy.folder.path, copy.record)
+        if self._is_new(host, "link", name := link_in(host.folder)):
+            self._check_link(host, host.folder / "weights" / name)
 
     def _is_new(self, host, kind, value):
         before, self._seen[host, kind] = self._seen.get((host, kind)), value

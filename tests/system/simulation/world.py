@@ -26,7 +26,7 @@ class World(Cluster):
         self.files_on_offer = 0  # Opened by the schedule, for publishes that wait their turn.
         choices = {"anchor_every": chance.choice([None, 2, 3]), "recover": chance.random() < 0.3}
         self.hosts = [Host(self, "trainer", key_file=folder / "channel.key", **choices)]
-        self.is_trainer_replaced, self.after_vacating = False, lambda host: None
+        self.is_trainer_replaced, self.after_vacating = False, lambda host, node: None
         self.hosts += [Host(self, f"peer-{number}") for number in range(chance.choice([2, 3]))]
         self.lies, self.delays, self.bottlenecks = {}, {}, {}  # By the host's name.
         self.fetches = {host.name: Changes() for host in self.hosts}
