@@ -208,8 +208,10 @@ def read_position(folder: Path) -> Position:
     return found if found.again in (None, found.version) else Position(0)
 
 
-def save_position(folder: Path, version: int) -> None:
-    files.write_file(folder / _POSITION, messages.encode(Position(version, boot_id(), version)))
+def save_position(folder: Path, version: int, is_verified: bool = True) -> None:
+    """Unless its copy `is_verified` since the boot, the next start does not trust `current`."""
+    position = Position(version, boot_id() if is_verified else "", version)
+    files.write_file(folder / _POSITION, messages.encode(position))
 
 
 def is_unrecovered(folder: Path) -> bool:

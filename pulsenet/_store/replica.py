@@ -75,11 +75,11 @@ class Replica:
         linked = min(self.copies.linked_version, self.store.chain.highest)
         position = home.read_position(data_dir)
         self.position = position.version or self._position_shown()
+        if self.position > position.version:
+            with suppress(OSError):  # The link that showed it is about to go.
+                home.save_position(data_dir, self.position, is_verified=False)
         if position.version > linked or position.boot != home.boot_id():
             self.copies.link.point_at(None)  # It is stale, or a power cut may have torn the copy.
-        if self.position > max(position.version, self.store.chain.highest):
-            with suppress(OSError):  # Only the link showed it.
-                home.save_position(data_dir, self.position)
         self.copy: Copy | None = None  # A damaged one stays, as a source of its good segments.
         self._stock = Holdings()
         self._resumed = False

@@ -12,6 +12,7 @@ import trio
 from checkpoints import files_of, flip_byte
 from pulsenet._os import lease, open_files
 from pulsenet._store import memory
+from pulsenet._store.replica import Replica
 from pulsenet_daemon import departure
 from system.node.scenes import SHARD, copy_of
 
@@ -95,6 +96,17 @@ async def test_a_version_outlasts_the_loss_of_memory_with_no_neighbour(
         await cluster.stop(node)
     shutil.rmtree(peer.replica.copies.annex.folder, ignore_errors=True)
     await cluster.expect(await cluster.peer(spares_disk=True, max_disk=limit))
+
+
+async def test_a_node_that_loses_its_position_and_its_memory_still_knows_how_far_it_got(
+    cluster, autojump_clock
+):
+    _, peer = await following(cluster)
+    await cluster.stop(peer)
+    (peer.settings.data_dir / "position").unlink()
+    shutil.rmtree(copy_of(peer).parent)
+    given = peer.settings.data_dir, peer.settings.weights_dir, peer.replica.store.chain.channel
+    assert [Replica(*given).position for _ in range(2)] == [3, 3]  # The first removes `current`.
 
 
 async def test_memory_that_is_wiped_under_a_node_is_filled_again(cluster, autojump_clock, shared):
