@@ -55,9 +55,9 @@ def taken(folder: Path) -> Iterator[Path | None]:
         files.remove(hidden)
 
 
-def remove_unless_held(folder: Path) -> bool:
-    with taken(folder) as hidden:
-        return hidden is not None
+def remove_unless_held(folder: Path) -> None:
+    with taken(folder):
+        pass
 
 
 def is_held(folder: Path) -> bool:

@@ -26,9 +26,7 @@ from pulsenet._store.memory import Annex
 class Copies:
     def __init__(self, folder: Path) -> None:
         self.folder, self.link, self.annex = folder, Link(folder), Annex(folder)
-        for unfinished in self._named(".pulsenet-*"):
-            files.remove(unfinished)
-        self._remove_stray_links()
+        self._remove_leftovers()
         for copy in self.paths():
             files.shut_out_others(copy)
 
@@ -96,9 +94,7 @@ class Copies:
         """Free all of its memory, but for that copy and those that are held."""
         for copy in filter(self.is_in_memory, self._retired(sparing)):
             lease.remove_unless_held(copy)
-        for unfinished in self._named(".pulsenet-*"):
-            files.remove(unfinished)
-        self._remove_stray_links()
+        self._remove_leftovers()
 
     def forward(self, old: Path, new: Path) -> None:
         """Unless it is held, replace a copy in memory by links to its duplicate."""
@@ -141,6 +137,11 @@ class Copies:
         staying = filter(None, (sparing, *self.retired(sparing)[0]))
         used = sum(map(files.disk_use, filter(self.is_in_memory, staying)))
         return layout.dense_bytes + max(used, layout.dense_bytes)
+
+    def _remove_leftovers(self) -> None:
+        for unfinished in self._named(".pulsenet-*"):
+            files.remove(unfinished)
+        self._remove_stray_links()
 
     def _remove_stray_links(self) -> None:
         """Remove each link of a copy's name that leads to no copy, or to another node's."""

@@ -153,8 +153,7 @@ class Replica:
             self._move_to_disk()
 
     def room(self, model: Extent) -> Room:
-        in_use = self.copy.folder.path if self.copy else None
-        return measure(self.store, self.copies, in_use, model, self._max_disk)
+        return measure(self.store, self.copies, self._in_use, model, self._max_disk)
 
     def room_for_deltas(self, layout: Layout) -> int:
         """The bytes that are left once the next copy and its manifest are in, as whole blocks."""
@@ -185,7 +184,7 @@ class Replica:
         return policy.choices_for_anchor(self.position, usual, self._base) if is_cutting else usual
 
     def draft(self, layout: Layout) -> Draft:
-        in_use = self.copy.folder.path if self.copy else None
+        in_use = self._in_use
         # A copy that the store cannot rebuild must go to the disk in any case.
         is_cache = self._spares_disk and not (in_use and not self.store.route_to(self.position))
         draft = self.copies.draft(layout, in_use, is_cache and self.copies.annex.is_in_reach)
@@ -211,7 +210,7 @@ class Replica:
             current.folder.sync()
 
     def sweep(self, spares: int = 1) -> None:
-        self.copies.sweep(self.copy.folder.path if self.copy else None, spares)
+        self.copies.sweep(self._in_use, spares)
 
     def vacate(self) -> list[Path]:
         """Give the memory back as the node ends, and return the copies that must stay there.
@@ -227,7 +226,7 @@ class Replica:
                 return []
             if not self.copy:  # It is stopped as it starts.
                 self._resume(unwatched)
-            old = self.copy.folder.path if self.copy else copies.newest(self.position)
+            old = self._in_use or copies.newest(self.position)
             copies.empty_annex(sparing=old)
             if old and self._is_in_memory:
                 try:
@@ -285,6 +284,10 @@ class Replica:
         offered = policy.choices(self.position, whole, set(), self._claims(whole, patches))[0]
         self._stock = holdings_of(copies, filter(offered.has_anchor, whole), patches)
         self.store.merges.take_stock()
+
+    @property
+    def _in_use(self) -> Path | None:
+        return self.copy.folder.path if self.copy else None
 
     @property
     def _is_in_memory(self) -> bool:
